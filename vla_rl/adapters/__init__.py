@@ -1,0 +1,1 @@
+"""Policies: the `ModelAdapter` interface and the built-in families."""

@@ -1,0 +1,83 @@
+"""The key-value cache for decoding, with one copy of a prompt for all its replies."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from vla_rl.adapters.autoregressive.attention import Layout
+
+# A reply's query meets its siblings' keys and masks them, so a lane's work is quadratic in its width.
+MAX_WIDTH = 16
+
+
+class SharedCache(Layout):
+    """Up to `MAX_WIDTH` siblings share a lane, and each has a slot in it.
+
+    A lane holds [prompt, padding, step 0 of each slot, step 1 of each slot, ...]. All its queries attend in one
+    call, which reads the prompt once.
+    """
+
+    def __init__(self, prompts: Sequence[Sequence[tuple[Tensor, Tensor]]], owners: Sequence[int], steps: int) -> None:
+        """`prompts[p][layer]` is keys and values, [H_kv, P, D]. Reply `r` follows prompt `owners[r]`."""
+        lanes: dict[tuple[int, int], int] = {}
+        seen: Counter[int] = Counter()
+        self.places = []
+        """The lane and slot of each open reply."""
+        for owner in owners:
+            part, slot = divmod(seen[owner], MAX_WIDTH)
+            seen[owner] += 1
+            self.places.append((lanes.setdefault((owner, part), len(lanes)), slot))
+        self.width = min(max(seen.values()), MAX_WIDTH)
+        lengths = [prompts[owner][0][0].shape[1] for owner, _ in lanes]
+        self.used = max(lengths)
+
+        def allocate(layer: int, side: int) -> Tensor:
+            first = prompts[0][layer][side]
+            states = first.new_empty(len(lanes), first.shape[0], self.used + steps * self.width, first.shape[2])
+            states[:, :, : self.used] = 0
+            for lane, (owner, _) in enumerate(lanes):
+                states[lane, :, : lengths[lane]] = prompts[owner][layer][side]
+            return states
+
+        self.layers = [[allocate(layer, side) for side in (0, 1)] for layer in range(len(prompts[0]))]
+        self.device = self.layers[0][0].device
+        in_prompt = (torch.arange(self.used) < torch.tensor(lengths)[:, None])[:, None].expand(-1, self.width, -1)
+        own = torch.eye(self.width, dtype=torch.bool).repeat(len(lanes), 1, steps)
+        self.visible = torch.cat([in_prompt, own], dim=2).to(self.device)
+        """[lanes, slots, cache length]"""
+
+    def advance(self, rows: Sequence[int]) -> None:
+        """Begin a step with these of the last step's replies."""
+        self.places = [self.places[row] for row in rows]
+        open_lanes = sorted({lane for lane, _ in self.places})
+        if 2 * len(open_lanes) <= len(self.visible):
+            self.places = [(open_lanes.index(lane), slot) for lane, slot in self.places]
+            self.visible = self.visible[open_lanes]
+            for layer in self.layers:
+                layer[:] = [states[open_lanes] for states in layer]
+        self.index = torch.tensor([lane * self.width + slot for lane, slot in self.places], device=self.device)
+        self.used += self.width
+        self.layer = 0
+        self.mask: Tensor | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        keys, values = (states[:, :, : self.used] for states in self.layers[self.layer])
+        self.layer += 1
+        keys[:, :, -self.width :] = self._by_slot(key).transpose(1, 2)
+        values[:, :, -self.width :] = self._by_slot(value).transpose(1, 2)
+
+        # The heads that share a key become more queries of one head: [lanes, H_kv, slots x sharing, D].
+        sharing = query.shape[1] // key.shape[1]
+        queries = self._by_slot(query).unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+        if self.mask is None:
+            self.mask = self.visible[:, None, :, : self.used].repeat_interleave(sharing, dim=2)
+        output = scaled_dot_product_attention(queries.to(keys.dtype), keys, values, self.mask, scale=scale)
+        return output.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(0, 1).flatten(1, 2)[self.index, None]
+
+    def _by_slot(self, states: Tensor) -> Tensor:
+        """From [R, H, 1, D] to [lanes, slots, H, D], with zeros where a reply has ended."""
+        slots = states.new_zeros(len(self.visible) * self.width, states.shape[1], states.shape[3])
+        return slots.index_copy_(0, self.index, states[:, :, 0]).unflatten(0, (-1, self.width))

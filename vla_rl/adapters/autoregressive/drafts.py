@@ -1,0 +1,93 @@
+"""Replies while they are being written: choosing each token, and knowing when to stop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vla_rl.adapters.autoregressive.tokens import IMPOSSIBLE, TEXT, TEXT_BUT_STOP, Prompt, Tokens, Vocabulary
+from vla_rl.errors import UserError
+from vla_rl.records import Sampling
+
+
+@dataclass(eq=False)
+class Draft:
+    prompt: Prompt
+    limit: int
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    choices: list[int] = field(default_factory=list)
+    support: list[Tensor] = field(default_factory=list)
+    stopped: bool = False
+
+    @property
+    def open(self) -> bool:
+        return not self.stopped and len(self.ids) < self.limit
+
+
+@dataclass
+class Chooser:
+    """Turns logits into tokens. Nothing but `sampling` shapes the choice."""
+
+    vocabulary: Vocabulary
+    sampling: Sampling
+
+    @property
+    def temperature(self) -> float:
+        return 1.0 if self.sampling.greedy else self.sampling.temperature
+
+    def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+        """Add one token to each draft, given its row of `logits` [R, V]."""
+        sampling = self.sampling
+        choices = [TEXT_BUT_STOP if len(draft.ids) < sampling.min_new_tokens else TEXT for draft in drafts]
+        logits = self.vocabulary.restrict(logits, torch.tensor(choices, device=logits.device), self.temperature)
+        if not sampling.greedy and (sampling.top_k or sampling.top_p < 1):
+            kept = _likeliest(logits, sampling.top_k, sampling.top_p)
+            logits = logits.masked_fill(~kept, IMPOSSIBLE)
+            for draft, row in zip(drafts, kept.cpu(), strict=True):
+                draft.support.append(row.nonzero()[:, 0].int())
+        logprobs = logits.log_softmax(-1)
+        ids = logprobs.argmax(-1) if sampling.greedy else draw(logprobs, [draft.random for draft in drafts])
+        chosen = logprobs.gather(1, ids[:, None])[:, 0]
+        for draft, choice, token, logprob in zip(drafts, choices, ids.tolist(), chosen.tolist(), strict=True):
+            if not math.isfinite(logprob):
+                raise UserError("The model's logits are not finite. Lower optim.lr, or set precision=fp32.")
+            draft.ids.append(token)
+            draft.logprobs.append(logprob)
+            draft.choices.append(choice)
+            draft.stopped = token in self.vocabulary.stop
+
+    def tokens(self, draft: Draft) -> Tokens:
+        return Tokens(torch.tensor(draft.ids), torch.tensor(draft.choices), self.temperature, draft.support or None)
+
+
+def draw(logprobs: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    """One exact sample from each row of [R, V], using only that row's generator.
+
+    This is the Gumbel-max trick applied twice, to a block of the vocabulary and then within the block. It needs
+    2 sqrt(V) random numbers, so they can come from the host and be the same on any device. And unlike a search in
+    cumulative sums, it all but never lets a rounding error change the token.
+    """
+    rows, size = logprobs.shape
+    width = math.isqrt(size - 1) + 1
+    blocks = functional.pad(logprobs, (0, width * width - size), value=IMPOSSIBLE).view(rows, width, width)
+    gumbel = np.stack([generator.gumbel(size=(2, width)) for generator in generators])
+    noise = torch.from_numpy(gumbel).to(logprobs)
+    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    inside = (blocks[torch.arange(rows, device=block.device), block] + noise[:, 1]).argmax(-1)
+    return block * width + inside
+
+
+def _likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    """[R, V] bool: the top k, then the fewest of those that hold `top_p` of their probability."""
+    values, order = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+    kept = values > IMPOSSIBLE / 2
+    if top_p < 1:
+        shares = values.softmax(-1)
+        kept &= shares.cumsum(-1) - shares < top_p
+    return torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, kept)

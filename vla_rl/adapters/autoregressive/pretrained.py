@@ -1,0 +1,67 @@
+"""Loading from a Hub id or a folder, with errors that say what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+
+from vla_rl.errors import UserError, one_line, unknown
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UserError(f"adapter.model={name}: there is no such folder. Give a model's folder or a Hub id.")
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        remedy = (
+            "Check that the folder holds a whole model of the kind that this adapter takes."
+            if Path(name).is_dir()
+            else "Check the name, the network and `hf auth login`, or download it elsewhere and give its folder."
+        )
+        raise UserError(f"Cannot load adapter.model={name}. {remedy} Cause: {one_line(error)[:400]}") from error
+
+
+def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_remote_code: bool) -> Any:
+    with loading(name):
+        processor = auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+    # transformers ignores an option that it does not know.
+    parts = [processor, *(getattr(processor, part) for part in getattr(processor, "get_attributes", list)())]
+    valid = {key for part in parts for key in vars(part) if not key.startswith("_") and key not in ("init_kwargs",)}
+    valid |= {key for part in parts for key in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
+    for key in options:
+        if key not in valid and not any(hasattr(part, key) for part in parts):
+            raise unknown("option in adapter.processor", key, valid)
+    return processor
+
+
+def load_model(auto_class: Any, name: str, trust_remote_code: bool) -> Any:
+    """In the checkpoint's own type, in which the weights are mapped from their files rather than read."""
+    with loading(name):
+        model, report = auto_class.from_pretrained(
+            name, dtype="auto", trust_remote_code=trust_remote_code, use_kernels=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"adapter.model={name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. "
+            "Choose the adapter that fits the model, or a whole checkpoint."
+        )
+    if model.config.is_encoder_decoder:
+        raise UserError(f"adapter.model={name} is an encoder-decoder model. This adapter takes decoder-only ones.")
+    _restore_constants(model, auto_class, trust_remote_code)
+    return model
+
+
+def _restore_constants(model: Any, auto_class: Any, trust_remote_code: bool) -> None:
+    """Constants such as Gemma's embedding scale were rounded to the checkpoint's type. Take them from fp32."""
+    buffers = model.named_non_persistent_buffers()
+    if rounded := [name for name, buffer in buffers if buffer.dtype in (torch.bfloat16, torch.float16)]:
+        with init_empty_weights(include_buffers=False):
+            exact = auto_class.from_config(model.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        for name in rounded:
+            model.get_buffer(name).data = exact.get_buffer(name)

@@ -1,0 +1,64 @@
+"""The plain path: each reply in a row of its own, through the model's own `forward` and `generate`.
+
+It serves the architectures that cannot be packed, and the tests hold the fast path to it.
+"""
+
+import inspect
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from vla_rl.adapters.autoregressive.drafts import Chooser, Draft
+from vla_rl.adapters.autoregressive.head import score_tokens
+from vla_rl.adapters.autoregressive.tokens import Prompt, Tokens, Vocabulary
+from vla_rl.records import Scores
+
+
+class Rows:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def score(self, model: Any, prompts: Sequence[Prompt], replies: Sequence[Tokens], vocabulary: Vocabulary) -> Scores:
+        trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        logits = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            only_scored = {"logits_to_keep": len(reply.ids)} if trims else {}
+            output = model(**prompt.inputs(self.device, reply.ids[:-1]), use_cache=False, **only_scored)
+            logits.append(output.logits[0, -len(reply.ids) :])
+        return score_tokens(lambda chunk: chunk, torch.cat(logits), replies, vocabulary)
+
+    def write(self, model: Any, drafts: Sequence[Draft], chooser: Chooser) -> None:
+        # `generate` fills whatever is left unset from the checkpoint's generation_config.json.
+        own, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            for _, siblings in groupby(drafts, key=lambda draft: draft.prompt):
+                self._generate(model, list(siblings), chooser)
+        finally:
+            model.generation_config = own
+
+    def _generate(self, model: Any, siblings: list[Draft], chooser: Chooser) -> None:
+        """`generate` keeps the model's own kind of cache. The tokens are ours: it is left no other choice."""
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            rows = [row for row, draft in enumerate(siblings) if draft.open]
+            if rows:
+                chooser.extend([siblings[row] for row in rows], logits[rows])
+            chosen = torch.tensor([draft.ids[-1:] for draft in siblings], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0.0)
+
+        def finished(*_: Any, **__: Any) -> Tensor:
+            return torch.tensor([not draft.open for draft in siblings], device=self.device)
+
+        model.generate(
+            **siblings[0].prompt.inputs(self.device),
+            generation_config=GenerationConfig(
+                do_sample=True, num_return_sequences=len(siblings), max_new_tokens=siblings[0].limit
+            ),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([finished]),
+            synced_gpus=False,
+        )

@@ -1,0 +1,141 @@
+"""The interface between a model and everything else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from vla_rl.config.schema import AdapterConfig
+from vla_rl.errors import UserError
+from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores, Task
+
+
+class ModelAdapter(ABC):
+    """What is specific to one kind of policy.
+
+    An adapter holds its settings and its processor. It owns no weights, process group, dataset or loop: each
+    method is handed the model. The model is always in eval mode, so that dropout cannot tell sampling from scoring.
+    Four methods are required: `create_model`, `encode`, `sample` and `forward`.
+    """
+
+    Config: ClassVar[type[AdapterConfig]] = AdapterConfig
+    """The dataclass behind `adapter.*`."""
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Other settings whose defaults this adapter changes, such as `{"lora.rank": 16}`."""
+
+    def __init__(self, config: Any, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.config = config
+        self.device = torch.device(device)
+        """Where the model runs."""
+        self.dtype = dtype
+        """What it computes in. Below fp32, calls run under autocast."""
+
+    # Building the model
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.load_processor()
+
+    def load_processor(self) -> Any:
+        """A tokenizer, image processor or action codec. It is kept as `self.processor`."""
+        return None
+
+    @abstractmethod
+    def create_model(self) -> nn.Module:
+        """The module, on the CPU. Parameters with `requires_grad=False` stay frozen."""
+
+    def load_weights(self, model: nn.Module) -> None:  # noqa: B027
+        """Fill a new model with pretrained weights or statistics."""
+
+    def freeze(self, model: nn.Module, lora: bool) -> None:  # noqa: B027
+        """Freeze the parts that the settings leave untrained. Called before LoRA is added to the rest."""
+
+    def lora_layers(self, model: nn.Module) -> list[str]:
+        """Names of the layers that may get LoRA."""
+        return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+
+    def get_transformer_layer_cls(self, model: nn.Module) -> set[type[nn.Module]]:
+        """Classes whose instances FSDP gathers one at a time. Every `forward` must call each instance exactly once.
+
+        All other parameters are sharded too, but gathered together for the length of a pass.
+        """
+        return set()
+
+    def get_checkpointed_layer_cls(self, model: nn.Module) -> set[type[nn.Module]]:
+        """Classes whose activations `activation_checkpointing` recomputes."""
+        return self.get_transformer_layer_cls(model)
+
+    def parameter_groups(self, model: nn.Module) -> dict[str, list[nn.Parameter]]:
+        """Named groups, for learning rates and gradient norms. Each trained parameter is in exactly one."""
+        return {"model": list(model.parameters())}
+
+    def prepare(self, model: nn.Module) -> None:  # noqa: B027
+        """Called once, when the model is on its device and ready to run: the place to choose kernels."""
+
+    # Acting and scoring
+
+    @abstractmethod
+    def encode(self, observation: Observation) -> Any:
+        """The model's inputs for one observation: a prompt. It is made once for all the samples of a group."""
+
+    @abstractmethod
+    def sample(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
+        """One decision per prompt, with the log-probs that it was drawn with. Siblings are adjacent and identical."""
+
+    @abstractmethod
+    def forward(self, model: nn.Module, decisions: Sequence[Decision], units: slice) -> Scores:
+        """Score `units` of each decision under the model as it is now. Only a custom `plan` narrows `units`."""
+
+    def plan(self, decisions: Sequence[Decision], micro_batch: int) -> list[Pass]:
+        """Cut the work into passes that cover each unit once. By default siblings stay together where they fit."""
+        passes: list[list[int]] = []
+        for _, run in groupby(range(len(decisions)), key=lambda row: id(decisions[row].prompt)):
+            siblings = list(run)
+            for start in range(0, len(siblings), micro_batch):
+                rows = siblings[start : start + micro_batch]
+                if passes and len(passes[-1]) + len(rows) <= micro_batch:
+                    passes[-1] += rows
+                else:
+                    passes.append(rows)
+        return [Pass(rows) for rows in passes]
+
+    def reward_columns(self, prompt: Any) -> dict[str, Any]:
+        """Facts about an encoded prompt that reward functions may ask for by name."""
+        return {}
+
+    # Supervised training
+
+    def demonstrate(self, prompt: Any, action: Action, seed: int) -> Decision:
+        """A recorded answer or action as a decision. Any noise must come from `seed`."""
+        raise UserError(f"{type(self).__name__} cannot learn from demonstrations: it needs a demonstrate() method.")
+
+    def extract_loss(self, scores: Scores) -> Tensor:
+        """The supervised loss of each unit."""
+        return -scores.logprobs
+
+    # Validation, prediction and export
+
+    def evaluate(self, model: nn.Module, task: Task, decisions: Sequence[Decision]) -> dict[str, float]:
+        """Figures of the adapter's own for one held-out task. Validation reports the mean of each."""
+        return {}
+
+    def predict(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[dict[str, Any]]:
+        """One object per prompt for `predict` to print. Arrays and tensors become lists."""
+        actions = [decision.action for decision in self.sample(model, prompts, sampling)]
+        return [{"completion" if isinstance(action, str) else "actions": action} for action in actions]
+
+    def export(self, model: nn.Module, path: Path) -> None:
+        """Write the model, whole, on the CPU and with LoRA merged, into the folder `path`."""
+        safetensors.torch.save_model(model, str(path / "model.safetensors"))
+
+    def load_export(self, path: Path) -> nn.Module:
+        """The inverse of `export`. `init=` starts from it."""
+        model = self.create_model()
+        safetensors.torch.load_model(model, path / "model.safetensors")
+        return model

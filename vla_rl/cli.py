@@ -1,0 +1,92 @@
+"""The `vla-rl` command. Results go to stdout as JSON; progress and logs go to stderr."""
+
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from vla_rl import __version__
+from vla_rl.config import reference
+from vla_rl.config.layers import read_arguments, recipes, text_of
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError, unknown
+from vla_rl.plugins import anchored, load_plugin
+
+COMMANDS = {
+    "demo": "A short run on a real model, with held-out reward before and after.",
+    "train": "Start a run, or continue it. Also: torchrun -m vla_rl.train",
+    "validate": "Score a run or a model on held-out tasks.",
+    "predict": "Print the output for prompt= (with image=), or for each row of data.path=.",
+    "export": "Write run= to output= as a folder for plain transformers.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code: 0, or 2 after a user's mistake."""
+    command, *settings = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command == "--version":
+            print(__version__)
+        elif {command, *settings} & {"--help", "-h"}:
+            print(_help([setting for setting in settings if "=" in setting]))
+        elif command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        else:
+            return _run(command, settings)
+    except UserError as error:
+        return _report(error)
+    return 0
+
+
+def _report(error: UserError) -> int:
+    sys.stderr.write(f"error: {error}\n")
+    sys.stderr.flush()
+    return 2
+
+
+def _run(command: str, settings: Sequence[str]) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from vla_rl.parallel.world import World
+    from vla_rl.trainers.run_folder import to_json
+
+    world, results = World(), sys.stdout
+    logger = logging.getLogger("vla_rl")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO if world.is_main else logging.WARNING)
+    # The console script, unlike `python -m`, does not find a user's `module:name` in the working folder.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        # Whatever a user's reward or adapter prints must not mix with the results.
+        with contextlib.redirect_stdout(sys.stderr):
+            for result in importlib.import_module(f"vla_rl.commands.{command}").run(settings, world):
+                if world.is_main:
+                    print(to_json(result), file=results, flush=True)
+    except UserError as error:
+        _report(error)
+        if world.size > 1 and error.on_all_ranks:
+            # torchrun ends the other ranks when the first one exits. Let each finish with its own exit code.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            world.gather(None)
+            world.close()
+        return 2
+    world.close()
+    return 0
+
+
+def _help(settings: Sequence[str]) -> str:
+    lines = ["usage: vla-rl COMMAND [key=value ...]", ""]
+    lines += [f"  {name:10} {text}" for name, text in COMMANDS.items()]
+    lines += ["", f"Recipes for config=: {', '.join(recipes())}", "", "Settings:", reference.help_text(Config())]
+    given = read_arguments(settings)
+    for kind in ("adapter", "data", "env"):
+        if name := text_of(given, f"{kind}.name"):
+            lines += [
+                "",
+                f"{kind}={name}:",
+                reference.help_text(load_plugin(kind, anchored(name)).Config(), f"{kind}."),
+            ]
+    return "\n".join([*lines, "", "Add adapter=NAME or data=NAME to --help to see their own settings."])

@@ -1,0 +1,86 @@
+"""Builds the parts that the settings name. What is quick to check comes before the model."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from vla_rl.adapters.base import ModelAdapter
+from vla_rl.config.loading import EVERYTHING, load_config
+from vla_rl.config.schema import Config
+from vla_rl.data_backends.base import DataBackend
+from vla_rl.data_backends.starts import EnvStarts
+from vla_rl.errors import UserError
+from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.world import World
+from vla_rl.plugins import load_plugin
+from vla_rl.records import Task
+from vla_rl.rewards.calling import Rewards
+from vla_rl.rollout.collector import Collector
+from vla_rl.trainers import checkpoints, weights
+
+
+def configure(arguments: Sequence[str], world: World, uses: Collection[str] = EVERYTHING) -> Config:
+    with world.together():
+        config = load_config(arguments, uses)
+    world.use_device(config.device)
+    return config
+
+
+def make_adapter(config: Config, world: World | None = None) -> ModelAdapter:
+    """With no world, an adapter for fp32 on the CPU."""
+    cls = load_plugin("adapter", config.adapter.name or "")
+    if not issubclass(cls, ModelAdapter):
+        raise UserError(f"adapter={config.adapter.name} must subclass vla_rl.ModelAdapter.")
+    if missing := sorted(cls.__abstractmethods__):
+        raise UserError(f"adapter={config.adapter.name} must define {', '.join(missing)}.")
+    if world is None:
+        return cls(config.adapter)
+    automatic = config.precision == "auto" and world.on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    return cls(
+        config.adapter, world.device, torch.bfloat16 if automatic or config.precision == "bf16" else torch.float32
+    )
+
+
+def make_data(config: Config) -> DataBackend:
+    if config.env.name:
+        return EnvStarts(config.data)
+    if not config.data.name:
+        raise UserError("Choose the tasks with data.path=, data= or env=.")
+    data = load_plugin("data", config.data.name)(config.data)
+    if not len(data.training()):
+        raise UserError(f"data={config.data.name} has no tasks.")
+    return data
+
+
+def make_collector(config: Config, adapter: ModelAdapter, data: DataBackend) -> Collector:
+    if config.env.name:
+        if config.reward:
+            raise UserError("An env gives its own rewards. Remove reward=.")
+        return Collector(
+            adapter, config.rollout.batch, make_env=partial(load_plugin("env", config.env.name), config.env)
+        )
+    rewards = Rewards(config.reward, data.columns(), config.steps) if config.reward else None
+    return Collector(adapter, config.rollout.batch, rewards)
+
+
+def limited(config: Config, data: DataBackend, tasks: Sequence[Task]) -> Sequence[Task]:
+    return tasks[: config.validation.count or data.default_validation_count]
+
+
+def load_policy(config: Config, adapter: ModelAdapter, world: World) -> Policy:
+    """For validate and predict: the run's policy, or the model as a run would start with it."""
+    with world.together():
+        if config.run:
+            model = weights.restore(config, adapter, checkpoints.find_checkpoint("run", config.run))
+        elif config.init:
+            raise UserError(f"init= is for training. To use that policy here, write run={config.init}.")
+        else:
+            model = weights.Weights.start(config, adapter, None).model
+    return Policy(adapter, model.requires_grad_(False), world)
+
+
+def output_of(config: Config) -> Path:
+    name = Path(config.config).stem if config.config else (config.adapter.name or "").rpartition(":")[2]
+    return Path(config.output or f"runs/{name}").expanduser()

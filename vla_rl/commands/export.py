@@ -1,0 +1,27 @@
+"""`export`: write a run's policy in its ecosystem's format, with LoRA merged."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vla_rl.commands import assembly
+from vla_rl.config.loading import load_config
+from vla_rl.errors import UserError, one_line
+from vla_rl.parallel.world import World
+from vla_rl.trainers import checkpoints, weights
+
+
+def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
+    with world.together():
+        config = load_config(arguments, uses=["adapter"])
+        if not (config.run and config.output):
+            raise UserError("export needs run= (a run or a checkpoint) and output= (a new folder).")
+        checkpoint, path = checkpoints.find_checkpoint("run", config.run), Path(config.output).expanduser().resolve()
+        if world.is_main:
+            if path.exists() and (not path.is_dir() or any(path.iterdir())):
+                raise UserError(f"output={config.output} is not empty. Choose a new folder.")
+            try:
+                weights.export(config, assembly.make_adapter(config), checkpoint, path)
+            except OSError as error:
+                raise UserError(f"Cannot write output={config.output}: {one_line(error)}") from error
+    return [{"model": str(path), "checkpoint": str(checkpoint)}]

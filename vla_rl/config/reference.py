@@ -1,0 +1,37 @@
+"""The settings as a manual: plain text for `--help`, and Markdown for docs/settings.md."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from vla_rl.config.schema import Config
+from vla_rl.config.typed import settings
+from vla_rl.plugins import BUILT_IN, load_plugin
+
+
+def _rows(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    for key, value, _, rules in settings(section, prefix):
+        choices = f" One of {', '.join(map(str, rules['choices']))}." if len(rules.get("choices", ())) > 1 else ""
+        default = value if isinstance(value, str) else json.dumps(value)
+        yield key.removesuffix(".name"), default, rules.get("help", "") + choices
+
+
+def help_text(section: Any, prefix: str = "") -> str:
+    return "\n".join(f"  {f'{key}={default}':34} {text}" for key, default, text in _rows(section, prefix))
+
+
+def markdown() -> str:
+    def table(rows: list[tuple[str, str, str]]) -> str:
+        lines = [f"| `{key}` | `{default}` | {text.replace('<', '&lt;')} |" for key, default, text in rows]
+        return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *lines])
+
+    common = list(_rows(Config()))
+    parts = ["## Every command", table(common)]
+    for kind in ("adapter", "data"):
+        for name in BUILT_IN[kind]:
+            cls = load_plugin(kind, name)
+            if rows := [row for row in _rows(cls.Config(), f"{kind}.") if row not in common]:
+                parts += [f"## {kind}={name}", table(rows)]
+            if defaults := getattr(cls, "defaults", None):
+                parts.append("Other defaults: " + ", ".join(f"`{k}={v}`" for k, v in defaults.items()) + ".")
+    return "\n\n".join(parts) + "\n"

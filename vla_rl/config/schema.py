@@ -1,0 +1,182 @@
+"""Every setting, with its type, default and help text. `--help` and docs/settings.md come from here."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """A dataclass field.
+
+    Rules: `choices`; `low`, `high` (inclusive) and `above` (exclusive); and `free=True` for a setting that may
+    change when a run is continued.
+    """
+    metadata = {"help": help, **rules}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class AdapterConfig:
+    """Subclass this to give an adapter settings of its own."""
+
+    name: str | None = setting(None, "causal_lm, vlm, qwen2_5_vl, file.py:Class, module:Class or an entry point.")
+    model: str | None = setting(None, "A Hub id or a folder.")
+
+
+@dataclass
+class DataConfig:
+    """Subclass this to give a data backend settings of its own."""
+
+    name: str | None = setting(None, "prompts (implied by data.path), largest, count or file.py:Class.")
+
+
+@dataclass
+class EnvConfig:
+    """Subclass this to give an env settings of its own."""
+
+    name: str | None = setting(None, "file.py:Class or module:Class. It takes the place of data and reward.")
+    max_steps: int = setting(100, "The most decisions in an episode.", low=1)
+
+
+@dataclass
+class TrainerConfig:
+    name: str = setting("grpo", "What to train with.", choices=("grpo", "sft"))
+    epochs: int = setting(1, "Times that each step's samples are trained on.", low=1)
+    minibatches: int = setting(1, "Optimizer updates per epoch, each on a share of the groups.", low=1)
+
+
+@dataclass
+class ParallelConfig:
+    name: str = setting("ddp", "Replicate the model, or shard it with FSDP2.", choices=("ddp", "fsdp"), free=True)
+
+
+@dataclass
+class RolloutConfig:
+    groups: int = setting(8, "Groups per step, over all ranks.", low=1)
+    group_size: int = setting(8, "Samples per group. They are compared with each other.", low=2)
+    max_new_tokens: int = setting(256, "The longest reply.", low=1)
+    min_new_tokens: int = setting(0, "A reply cannot end before it has this many tokens.", low=0)
+    temperature: float = setting(1.0, "Applies to sampling and scoring alike.", above=0)
+    top_k: int = setting(0, "Sample among the k likeliest tokens; 0 is all.", low=0)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this share.", above=0, high=1)
+    refills: int = setting(0, "Rounds per step in which flat groups are replaced by new ones.", low=0)
+    batch: int = setting(128, "The most samples that a rank generates at once.", low=1, free=True)
+    workers: int = setting(0, "Ranks that only sample. Only 0, synchronous, is available.", choices=(0,))
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"loss.clip_high": 0.28, "loss.reduction": "unit", "rollout.refills": 3},
+    "dr_grpo": {"loss.advantage": "centered", "loss.reduction": "fixed"},
+    "gspo": {"loss.ratio": "sample_mean", "loss.clip_low": 3e-4, "loss.clip_high": 4e-4},
+    "cispo": {"loss.clip": "weight", "loss.reduction": "unit"},
+    "rloo": {"loss.advantage": "leave_one_out", "loss.ratio": "sample_sum", "loss.kl_in_reward": True},
+}
+
+
+@dataclass
+class LossConfig:
+    name: str = setting("grpo", "A preset of the settings below.", choices=tuple(PRESETS))
+    advantage: str = setting(
+        "normalized", "How rewards become advantages.", choices=("normalized", "centered", "leave_one_out")
+    )
+    ratio: str = setting(
+        "unit", "What one importance ratio covers.", choices=("unit", "decision", "sample_mean", "sample_sum")
+    )
+    clip: str = setting("ratio", "Clip the ratio (PPO), or cap it as a weight (CISPO).", choices=("ratio", "weight"))
+    clip_low: float = setting(0.2, "The ratio is clipped below 1 - clip_low.", low=0, high=1)
+    clip_high: float = setting(0.2, "The ratio is clipped above 1 + clip_high.", low=0)
+    weight_cap: float = setting(5.0, "The largest weight under clip=weight.", above=0)
+    reduction: str = setting(
+        "sample",
+        "Weigh samples equally, weigh units equally, or divide by samples x max_new_tokens.",
+        choices=("sample", "unit", "fixed"),
+    )
+    kl: float = setting(0.0, "Coefficient of the KL to the starting policy; 0 needs no reference.", low=0)
+    kl_in_reward: bool = setting(False, "Subtract the KL from the reward instead of adding it to the loss.")
+    kl_target: float | None = setting(None, "Adapt the coefficient to hold the KL per unit here.", above=0)
+    kl_horizon: int = setting(10_000, "Samples over which the coefficient adapts.", low=1)
+    entropy: float = setting(0.0, "Coefficient of the entropy bonus.", low=0)
+
+
+@dataclass
+class OptimConfig:
+    lr: float | None = setting(None, "AdamW's rate. Unset: 1e-6, times 10 for SFT, times 20 for LoRA.", low=0)
+    group_lr: dict[str, float] = setting({}, "Rates by parameter group, such as optim.group_lr.vision=1e-7.", low=0)
+    beta1: float = setting(0.9, "AdamW's first moment decay.", low=0, high=0.999999)
+    beta2: float = setting(0.999, "AdamW's second moment decay.", low=0, high=0.999999)
+    eps: float = setting(1e-8, "AdamW's epsilon.", above=0)
+    weight_decay: float = setting(0.0, "Applies to matrices, not to biases and norms.", low=0)
+    max_grad_norm: float = setting(1.0, "Limit on the norm of the whole gradient; 0 is none.", low=0)
+    group_max_grad_norm: dict[str, float] = setting({}, "Limits by parameter group, applied first.", above=0)
+    warmup_steps: int = setting(0, "Steps over which the rate rises linearly.", low=0)
+    decay_steps: int = setting(0, "The step at which the decay ends; 0 keeps the rate constant.", low=0)
+    decay: str = setting("cosine", "The shape of the decay.", choices=("cosine", "linear"))
+    final_lr_share: float = setting(0.1, "The share of the rate that is left after the decay.", low=0, high=1)
+
+
+@dataclass
+class LoraConfig:
+    rank: int = setting(0, "0 trains the weights themselves.", low=0)
+    alpha: float | None = setting(None, "Updates are scaled by alpha / rank. Unset: twice the rank.", above=0)
+    targets: list[str] = setting([], "Endings of layer names, such as [q_proj,v_proj]. Empty: all but the head.")
+
+
+@dataclass
+class SaveConfig:
+    every: int = setting(50, "Steps between checkpoints. The last step is always saved.", low=0, free=True)
+    keep: int = setting(2, "How many checkpoints to keep; 0 is all.", low=0, free=True)
+
+
+@dataclass
+class ValidationConfig:
+    every: int = setting(0, "Validate at the start, every N steps and at the end; 0 is never.", low=0, free=True)
+    count: int | None = setting(None, "The most held-out items. Unset: all, or 200 if generated.", low=1, free=True)
+    temperature: float = setting(0.0, "For validation and predict; 0 is greedy.", low=0, free=True)
+
+
+@dataclass
+class LogConfig:
+    samples: int = setting(8, "Rollouts written to samples.jsonl per step.", low=0, free=True)
+
+
+@dataclass
+class Config:
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    save: SaveConfig = field(default_factory=SaveConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+    config: str | None = setting(None, "A YAML file, or the name of a recipe.", free=True)
+    reward: Any = setting(None, "A name, file.py:function or module:function; a list; or {name: weight, ...}.")
+    steps: int = setting(100, "The length of the run.", low=1, free=True)
+    seed: int = setting(0, "Fixes the order of the data, all sampling and new weights.", low=0)
+    output: str | None = setting(None, "The run's folder. Unset: runs/<recipe or adapter>.", free=True)
+    init: str | None = setting(None, "An earlier run or checkpoint to start from. It is the KL reference too.")
+    batch_size: int = setting(16, "SFT examples per step, over all ranks.", low=1)
+    micro_batch: int = setting(16, "The most samples in one scoring pass. Never changes the result.", low=1, free=True)
+    device: str = setting("auto", "auto is CUDA where there is one.", choices=("auto", "cuda", "cpu"), free=True)
+    precision: str = setting(
+        "auto",
+        "Of the compute; trained weights are always fp32. auto is bf16 on CUDA, else fp32.",
+        choices=("auto", "bf16", "fp32"),
+        free=True,
+    )
+    activation_checkpointing: bool | None = setting(
+        None, "Recompute each layer in the backward pass to save memory. Unset: on CUDA.", free=True
+    )
+    run: str | None = setting(None, "For validate, predict and export: a run's folder or one checkpoint.", free=True)
+    trust_code: bool = setting(False, "Let a saved run import the files and modules that it names.", free=True)
+    prompt: str | None = setting(None, "For predict: the text of one input.", free=True)
+    image: list[str] = setting([], "For predict: an image file, or a list of them.", free=True)
+    video: list[str] = setting([], "For predict: a video file, or a list of them.", free=True)

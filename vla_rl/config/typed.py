@@ -1,0 +1,112 @@
+"""Writes a layer into the typed settings, refusing unknown keys, wrong types and values out of range."""
+
+import dataclasses
+import difflib
+import math
+import re
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from vla_rl.config.layers import Layer, text_of
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+class Setting(typing.NamedTuple):
+    key: str
+    value: Any
+    type: Any
+    rules: typing.Mapping[str, Any]
+
+
+def settings(section: Any, prefix: str = "") -> Iterator[Setting]:
+    """Every setting in a config or one of its sections."""
+    types = typing.get_type_hints(type(section))
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from settings(value, f"{prefix}{field.name}.")
+        else:
+            yield Setting(prefix + field.name, value, types[field.name], field.metadata)
+
+
+def apply_layer(defaults: Config, layer: Layer) -> Config:
+    known = {setting.key: setting for setting in settings(defaults)}
+    tree = OmegaConf.structured(defaults)
+    for key, (value, text) in layer.items():
+        setting = _find(known, key)
+        if key == setting.key and setting.type in (str, str | None):
+            if text is None and isinstance(value, list | dict):
+                raise UserError(f"{key} must be text, not {value!r}.")
+            value = text_of(layer, key)
+        elif setting.type == list[str] and not isinstance(value, list) and value is not None:
+            value = [text_of(layer, key)]
+        try:
+            if setting.type in (bool, bool | None) and value not in (True, False, None):
+                raise ValueError
+            OmegaConf.update(tree, key, _literal(value), merge=setting.type is not Any)
+        except (OmegaConfBaseException, ValueError) as error:
+            raise UserError(f"{key} must be {_kind(setting.type)}, not '{text or value}'.") from error
+    config = typing.cast(Config, OmegaConf.to_object(tree))
+    for setting in settings(config):
+        _check_rules(setting)
+    return config
+
+
+def _find(known: dict[str, Setting], key: str) -> Setting:
+    for name, setting in known.items():
+        if key == name or (key.startswith(f"{name}.") and typing.get_origin(setting.type) is dict):
+            return setting
+    section, _, last = key.rpartition(".")
+    siblings = [name for name in known if name.startswith(f"{section or key}.")]
+    valid = siblings or list(dict.fromkeys(name.partition(".")[0] for name in known))
+    misplaced = [name for name in known if name.rpartition(".")[2] == last]
+    nearest = misplaced or difflib.get_close_matches(key, dict.fromkeys([*valid, *known]), n=1)
+    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    raise UserError(f"Unknown setting '{key}'.{guess} Valid: {', '.join(valid)}.")
+
+
+def _literal(value: Any) -> Any:
+    """Escape what OmegaConf would take for an interpolation or a missing value: users' text stays text."""
+    if isinstance(value, dict):
+        return {key: _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_literal(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\\*\?\?\?", value):
+        return "\\" + value
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+
+
+def _kind(annotation: Any) -> str:
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is list:
+        return "a list, such as [a,b]"
+    if origin is dict:
+        return f"a map of names to values, each {_kind(inner[1])}"
+    return _KINDS.get(inner[0] if inner else annotation, "a plain value")
+
+
+def _check_rules(setting: Setting) -> None:
+    key, rules = setting.key, setting.rules
+    for value in setting.value.values() if isinstance(setting.value, dict) else [setting.value]:
+        if value is None:
+            continue
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UserError(f"{key} must be a finite number, not {value}.")
+        if "choices" in rules and value not in rules["choices"]:
+            raise UserError(f"{key} must be one of {', '.join(map(str, rules['choices']))}; not '{value}'.")
+        for rule, words, holds in (
+            ("low", "at least", lambda value, limit: value >= limit),
+            ("above", "above", lambda value, limit: value > limit),
+            ("high", "at most", lambda value, limit: value <= limit),
+        ):
+            if rule in rules and not holds(value, rules[rule]):
+                raise UserError(f"{key} must be {words} {rules[rule]}, not {value}. {rules['help']}")

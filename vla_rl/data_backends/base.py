@@ -1,0 +1,65 @@
+"""The interface of a source of tasks."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, overload
+
+from vla_rl.config.schema import DataConfig
+from vla_rl.records import Task
+from vla_rl.seeds import derive_seed
+
+
+class DataBackend(ABC):
+    """Training and held-out tasks. Neither may depend on the run's seed or on the rank."""
+
+    Config: ClassVar[type[DataConfig]] = DataConfig
+    """The dataclass behind `data.*`."""
+    default_reward: ClassVar[str | None] = None
+    default_validation_count: ClassVar[int | None] = None
+    """How many held-out tasks to score when `validation.count` is unset. None is all."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @abstractmethod
+    def training(self) -> Sequence[Task]:
+        """A rank indexes only the tasks that it draws, so images are best decoded on access."""
+
+    def held_out(self) -> Sequence[Task]:
+        return []
+
+    def columns(self) -> Collection[str]:
+        """The names that reward functions can ask for."""
+        return self.training()[0].columns.keys()
+
+    def check_demonstrations(self) -> None:  # noqa: B027
+        """Called before SFT loads a model: the place to refuse a task that has nothing to train on."""
+
+    def fingerprint(self) -> str:
+        """Changes when the training tasks do. A run refuses to continue on other data."""
+        tasks = self.training()
+        ends = [(task.observation.text, task.columns) for task in (tasks[0], tasks[len(tasks) - 1])]
+        return f"{len(tasks)} tasks, {derive_seed(json.dumps(ends, default=lambda value: type(value).__name__)):x}"
+
+
+class LazyTasks(Sequence[Task]):
+    """`length` tasks, each made when it is asked for."""
+
+    def __init__(self, length: int, make: Callable[[int], Task]) -> None:
+        self._indices, self._make = range(length), make
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Task]: ...
+
+    def __getitem__(self, index: int | slice) -> Task | Sequence[Task]:
+        if isinstance(index, slice):
+            chosen = self._indices[index]
+            return LazyTasks(len(chosen), lambda place: self._make(chosen[place]))
+        return self._make(self._indices[index])

@@ -1,0 +1,127 @@
+"""One row as a conversation: its messages, and where its images and videos go."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vla_rl.data_backends import media
+from vla_rl.errors import UserError
+from vla_rl.records import Message, Observation
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+KINDS = ("image", "video")
+
+
+@dataclass
+class Conversation:
+    """Messages whose content is a list of parts. An image or video part holds its `source`, not yet decoded."""
+
+    messages: list[Message]
+
+    @classmethod
+    def parse(cls, prompt: Any, images: Sequence[Any], videos: Sequence[Any], folder: Path) -> "Conversation":
+        """`prompt` is text or messages. `images` and `videos` fill its empty parts and markers, in order."""
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not isinstance(prompt, list) or not prompt:
+            raise UserError(f"the prompt must be text or a list of messages, not {str(prompt)[:80]}.")
+        conversation = cls([_message(message, folder) for message in prompt])
+        for kind, values in (("video", videos), ("image", images)):
+            conversation._place(kind, [_source(kind, value, folder) for value in values])
+        if not any(part.get("source") or part["text"].strip() for part in conversation.parts()):
+            raise UserError("the prompt is empty.")
+        return conversation
+
+    def parts(self) -> list[dict[str, Any]]:
+        return [part for message in self.messages for part in message["content"]]
+
+    def _place(self, kind: str, sources: list[Any]) -> None:
+        if sources and not any(part["type"] == kind and not part["source"] for part in self.parts()):
+            self._read_markers(kind, len(sources))
+        places = [part for part in self.parts() if part["type"] == kind and not part["source"]]
+        if sources and not places:
+            first = next((message for message in self.messages if message["role"] == "user"), None)
+            if first is None:
+                raise UserError(f"there is no user message to put the {kind} in.")
+            places = [{"type": kind} for _ in sources]
+            first["content"][:0] = places
+        in_order = iter(range(len(places)))
+        numbers = [part.pop("number") if "number" in part else next(in_order) for part in places]
+        if set(numbers) != set(range(len(sources))):
+            raise UserError(
+                f"the row has {len(sources)} {kind}(s), but its prompt asks for number(s) "
+                f"{', '.join(str(number + 1) for number in numbers)}. Give one place for each."
+            )
+        for part, number in zip(places, numbers, strict=True):
+            part["source"] = sources[number]
+
+    def _read_markers(self, kind: str, count: int) -> None:
+        """Turn `<image>` and `<image2>` into empty parts. With one file, numbered markers insert it once."""
+        placed = False
+        for message in self.messages:
+            if message["role"] == "assistant":
+                continue
+            parts = []
+            for part in message["content"]:
+                if part["type"] != "text":
+                    parts.append(part)
+                    continue
+                for index, piece in enumerate(re.split(rf"<{kind}(\d*)>", part["text"])):
+                    if index % 2 == 0:
+                        parts += [{"type": "text", "text": piece}] if piece else []
+                    elif not piece:
+                        parts.append({"type": kind, "source": None})
+                    elif count > 1 or not placed:
+                        parts.append({"type": kind, "source": None, "number": int(piece) - 1 if count > 1 else 0})
+                        placed = True
+            message["content"] = parts
+
+    def load(self, video_fps: float, video_frames: int) -> Observation:
+        """Decode the media."""
+        sources = {kind: [part["source"] for part in self.parts() if part["type"] == kind] for kind in KINDS}
+        messages = [
+            {**message, "content": [{k: v for k, v in part.items() if k != "source"} for part in message["content"]]}
+            for message in self.messages
+        ]
+        videos = [media.load_video(source, video_fps, video_frames) for source in sources["video"]]
+        return Observation(messages, [media.load_image(source) for source in sources["image"]], videos)
+
+
+def up_to(observation: Observation, turn: int) -> Observation:
+    """What had been said and shown before message `turn`."""
+    messages = observation.messages[:turn]
+    kinds = [part["type"] for message in messages for part in message["content"]]
+    return Observation(messages, observation.images[: kinds.count("image")], observation.videos[: kinds.count("video")])
+
+
+def _source(kind: str, value: Any, folder: Path) -> Any:
+    if kind == "video" and isinstance(value, list) and value:
+        return [media.locate(frame, folder) for frame in value]
+    return media.locate(value, folder)
+
+
+def _message(message: Any, folder: Path) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise UserError(f"a message needs a role ({', '.join(ROLES)}) and content, not {str(message)[:80]}.")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str | list):
+        raise UserError(f"a message's content must be text or a list of parts, not {str(content)[:80]}.")
+    # Parquet gives every message and part the keys of all the others, as nulls.
+    rest = {key: value for key, value in message.items() if value is not None}
+    return {**rest, "content": [_part(part, folder) for part in ([content] if isinstance(content, str) else content)]}
+
+
+def _part(part: Any, folder: Path) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if kind not in KINDS:
+        raise UserError(f"a part must be text, an image or a video, not {str(part)[:80]}.")
+    value = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key)), None)
+    return {"type": kind, "source": value and _source(kind, value, folder)}

@@ -1,0 +1,92 @@
+"""Built-in tasks that need no download. Each has one whole number for an answer."""
+
+import random
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+from vla_rl.config.schema import DataConfig, setting
+from vla_rl.data_backends.base import DataBackend, LazyTasks
+from vla_rl.records import Observation, Task
+from vla_rl.seeds import derive_seed
+
+TRAINING_TASKS, HELD_OUT_TASKS = 100_000, 2_000
+
+
+class _Generated(DataBackend):
+    """A fixed tenth of all possible problems, told by their content, is held out and never trained on."""
+
+    default_reward = "number"
+    default_validation_count = 200
+
+    @abstractmethod
+    def problem(self, rng: random.Random) -> tuple:
+        """Plain values that define a problem."""
+
+    @abstractmethod
+    def pose(self, problem: tuple) -> tuple[Observation, int]:
+        """The problem as a question, and its answer."""
+
+    def training(self) -> Sequence[Task]:
+        return LazyTasks(TRAINING_TASKS, lambda index: self._task("training", index))
+
+    def held_out(self) -> Sequence[Task]:
+        return LazyTasks(HELD_OUT_TASKS, lambda index: self._task("held-out", index))
+
+    def _task(self, split: str, index: int) -> Task:
+        rng = random.Random(derive_seed(split, index))
+        problem = self.problem(rng)
+        while (derive_seed(repr(problem)) % 10 == 0) != (split == "held-out"):
+            problem = self.problem(rng)
+        observation, answer = self.pose(problem)
+        columns = {"prompt": observation.text, "answer": str(answer)}
+        return Task(f"{split} task {index}", observation, columns, [(observation, str(answer))])
+
+
+@dataclass
+class LargestConfig(DataConfig):
+    numbers: int = setting(4, "How many two-digit numbers to choose from.", low=2, high=90)
+
+
+class Largest(_Generated):
+    """Pick the largest of some numbers."""
+
+    Config = LargestConfig
+
+    def problem(self, rng: random.Random) -> tuple:
+        return tuple(rng.sample(range(10, 100), self.config.numbers))
+
+    def pose(self, problem: tuple) -> tuple[Observation, int]:
+        question = f"Which of these numbers is the largest: {', '.join(map(str, problem))}? Give only the number."
+        return Observation.ask(question), max(problem)
+
+
+@dataclass
+class CountConfig(DataConfig):
+    most: int = setting(4, "The most circles of each colour.", low=1, high=8)
+    size: int = setting(256, "The side of the image, in pixels.", low=28)
+
+
+class Count(_Generated):
+    """Count the circles of one colour among those of another."""
+
+    Config = CountConfig
+    COLOURS = ("red", "green", "blue")
+    GRID = 4
+
+    def problem(self, rng: random.Random) -> tuple:
+        asked, other = rng.sample(self.COLOURS, 2)
+        colours = [asked] * rng.randint(1, self.config.most) + [other] * rng.randint(1, self.config.most)
+        return asked, tuple(sorted(zip(rng.sample(range(self.GRID**2), len(colours)), colours, strict=True)))
+
+    def pose(self, problem: tuple) -> tuple[Observation, int]:
+        asked, circles = problem
+        image = Image.new("RGB", (self.config.size, self.config.size), "white")
+        cell = self.config.size / self.GRID
+        for place, colour in circles:
+            row, column = divmod(place, self.GRID)
+            ImageDraw.Draw(image).circle(((column + 0.5) * cell, (row + 0.5) * cell), 0.35 * cell, fill=colour)
+        question = f"How many {asked} circles are there? Give only the number."
+        return Observation.ask(question, [image]), sum(colour == asked for _, colour in circles)

@@ -1,0 +1,46 @@
+"""Errors that a user can mend."""
+
+import difflib
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """A mistake in settings, data or a user's code. Commands print the message alone and exit with code 2."""
+
+    on_all_ranks = False
+    """Whether every rank is known to be raising it, so that they can leave together."""
+
+
+class PromptTooLong(UserError):
+    """Raised by `ModelAdapter.encode`. Training and validation skip the row and count it."""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> UserError:
+    """The error for a mistyped name, with the nearest valid one and the full list."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    return UserError(f"Unknown {kind} '{name}'.{guess} Valid: {', '.join(names) or 'none'}.{hint}")
+
+
+def describe(error: BaseException) -> str:
+    """One line with an exception's type, its message and where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {one_line(error)}{place}"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put `name`, such as a file and row, before the message of any `UserError` raised inside."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (f"{name}: {error}",)
+        raise

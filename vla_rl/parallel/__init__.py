@@ -1,0 +1,1 @@
+"""Ranks, and the model wrapped for DDP or FSDP2."""

@@ -1,0 +1,147 @@
+"""An adapter's model on its device, alone or under DDP or FSDP2, behind three calls: infer, score and backward."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from vla_rl.adapters.base import ModelAdapter
+from vla_rl.parallel.world import World
+
+T = TypeVar("T")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, outside autograd."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+class _Root(nn.Module):
+    """What DDP and FSDP wrap. Their hooks run around any function, so an adapter may call any submodule."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[nn.Module], T]) -> T:
+        return function(self.model)
+
+
+class Policy:
+    """Trained weights are fp32. Frozen ones are kept in the adapter's compute type."""
+
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        model: nn.Module,
+        world: World,
+        parallel: str | None = None,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        """`parallel` is `ddp`, `fsdp`, or None for a model that is not trained. One rank needs no wrapper."""
+        self.adapter, self.model, self.world = adapter, model.eval(), world
+        self.sharded = parallel == "fsdp" and world.size > 1
+        self._root = _Root(model)
+        self._ddp: DistributedDataParallel | None = None
+        self._layers: list[FSDPModule] = []
+        self._root_parameters: list[str] = []
+        if activation_checkpointing:
+            for layer in _instances(model, adapter.get_checkpointed_layer_cls(model)):
+                layer.forward = partial(_recomputed, layer.forward)
+        if self.sharded:
+            self._shard()
+        else:
+            self._place(model, world.device)
+        if parallel == "ddp" and world.size > 1:
+            self._ddp = DistributedDataParallel(
+                self._root,
+                process_group=world.group,
+                find_unused_parameters=True,  # Such as a vision tower, on a rank with no image.
+                broadcast_buffers=False,
+            )
+        self.infer(adapter.prepare)
+
+    def _place(self, module: nn.Module, device: torch.device | None) -> None:
+        """Give weights their type, and memory of their own: pretrained ones may be mapped from a file."""
+        for parameter in module.parameters():
+            if not isinstance(parameter, DTensor):
+                dtype = torch.float32 if parameter.requires_grad else self.adapter.dtype
+                parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None, copy=True)
+        module.to(device)
+
+    def _shard(self) -> None:
+        """One layer at a time, so that a model mapped from its files is never in memory as a whole."""
+        mesh = DeviceMesh.from_group(self.world.group, self.world.device.type)
+        precision = MixedPrecisionPolicy(self.adapter.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for layer in reversed(_instances(self.model, self.adapter.get_transformer_layer_cls(self.model))):
+            self._place(layer, None)
+            self._layers.append(fully_shard(layer, mesh=mesh, mp_policy=precision))
+        self._place(self._root, None)
+        self._root_parameters = [name for name, weight in self.trained().items() if not isinstance(weight, DTensor)]
+        fully_shard(self._root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self.adapter.dtype
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+    def infer(self, function: Callable[[nn.Module], T]) -> T:
+        """Run `function` on the whole model, without gradients. All ranks call this, and each may then do as much
+        or as little as it likes. An error on one rank is raised on all."""
+
+        def whole(model: nn.Module) -> T:
+            for layer in self._layers:
+                layer.set_reshard_after_forward(False)
+                layer.unshard()
+            with self.world.together():
+                result = function(model)
+            for layer in self._layers:
+                layer.set_reshard_after_forward(True)
+                layer.reshard()
+            return result
+
+        return self.score(whole)
+
+    def score(self, function: Callable[[nn.Module], T]) -> T:
+        """One pass without gradients. Under FSDP every rank must make one."""
+        with torch.no_grad(), self._autocast():
+            result = self._root(function)
+        if self.sharded:
+            # With no backward pass the root stays gathered, and would miss the next change to the weights.
+            cast(FSDPModule, self._root).reshard()
+        return cast(T, result)
+
+    def backward(self, loss_of: Callable[[nn.Module], Tensor], last: bool) -> None:
+        """Add the gradient of one pass, summed over the ranks. Every rank must make one; `last` ends an update."""
+
+        def summed(model: nn.Module) -> Tensor:
+            loss = loss_of(model) * self.world.size  # DDP and FSDP average.
+            # FSDP's ranks must reduce the same parameters, whichever ones each pass has used.
+            for name in self._root_parameters:
+                loss = loss + model.get_parameter(name).flatten()[:0].sum()
+            return loss
+
+        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+            with self._autocast():
+                loss = (self._ddp or self._root)(summed)
+            loss.backward()
+
+
+def _instances(model: nn.Module, classes: set[type[nn.Module]]) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, tuple(classes))]
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

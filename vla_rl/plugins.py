@@ -1,0 +1,85 @@
+"""Turns a name in the settings into a class or function: built in, an entry point, a file or a module."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vla_rl.errors import UserError, describe, unknown
+from vla_rl.seeds import derive_seed
+
+BUILT_IN: dict[str, dict[str, str]] = {
+    "adapter": {
+        "causal_lm": "vla_rl.adapters.causal_lm:CausalLMAdapter",
+        "vlm": "vla_rl.adapters.vlm:VLMAdapter",
+        "qwen2_5_vl": "vla_rl.adapters.qwen2_5_vl:Qwen25VLAdapter",
+    },
+    "data": {
+        "prompts": "vla_rl.data_backends.prompts:PromptData",
+        "largest": "vla_rl.data_backends.generated:Largest",
+        "count": "vla_rl.data_backends.generated:Count",
+    },
+    "env": {},
+    "reward": {
+        "exact_match": "vla_rl.rewards.answers:exact_match",
+        "number": "vla_rl.rewards.answers:number",
+        "format": "vla_rl.rewards.answers:think_then_answer",
+        "box_iou": "vla_rl.rewards.boxes:box_iou",
+    },
+}
+
+
+def names_code(name: str) -> bool:
+    """Whether loading `name` imports a file or module of the name's own choosing."""
+    return ":" in name
+
+
+def anchored(name: str) -> str:
+    """`name` with its file, if it has one, made absolute, so that it works from any folder."""
+    place, _, attribute = name.rpartition(":")
+    return f"{Path(place).expanduser().absolute()}:{attribute}" if place.endswith(".py") else name
+
+
+def load_plugin(kind: str, name: str) -> Any:
+    """The object that `kind=name` stands for. Entry points are in the group `vla_rl.<kind>`."""
+    target = name if names_code(name) else BUILT_IN[kind].get(name) or _entry_point(kind, name)
+    place, _, attribute = target.rpartition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UserError(f"{kind}={name}: there is no file {place}. Check the path.")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise UserError(f"{kind}={name}: importing {place} failed with {describe(error)}.") from error
+    if not hasattr(module, attribute):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise unknown(f"{kind} in {place}:", attribute, own)
+    return getattr(module, attribute)
+
+
+def _entry_point(kind: str, name: str) -> str:
+    installed = {point.name: point.value for point in importlib.metadata.entry_points(group=f"vla_rl.{kind}")}
+    if name not in installed:
+        hint = " For your own, write file.py:name or package.module:name."
+        raise unknown(kind, name, [*BUILT_IN[kind], *installed], hint)
+    return installed[name]
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    name = f"{path.stem.replace('.', '_')}_{derive_seed(str(path)):x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        # Like a script, the file may import its neighbours.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

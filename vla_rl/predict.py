@@ -1,0 +1,8 @@
+"""`python -m vla_rl.predict key=value ...`, or the same under torchrun."""
+
+import sys
+
+from vla_rl.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["predict", *sys.argv[1:]]))

@@ -1,0 +1,90 @@
+"""Scores a policy on held-out tasks."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from tqdm import tqdm
+
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.parallel.policy import Policy
+from vla_rl.records import Group, Sampling, Task
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.sources import count_episodes, sampling_of
+from vla_rl.tally import Tally
+
+SEED = 0
+"""Not the run's, so that all runs meet the same held-out noise."""
+Z = 1.959964
+
+
+def validation_sampling(config: Config) -> Sampling:
+    return replace(sampling_of(config), temperature=config.validation.temperature)
+
+
+def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequence[Task]) -> dict[str, Any]:
+    """One episode per task, each task counted once over all ranks. Every rank gets the result."""
+    world, tally = policy.world, Tally()
+    outcomes: dict[str, list[float]] = {"reward": [], "success": []}
+    acts = bool(collector.rewards or collector.make_env)
+    mine = world.share(range(len(tasks)))
+
+    def run(model: nn.Module) -> None:
+        with tqdm(total=len(mine), desc="validate", leave=False, disable=None if world.is_main else True) as bar:
+            for start in range(0, len(mine), collector.batch):
+                some = {index: tasks[index] for index in mine[start : start + collector.batch]}
+                groups = []
+                if config.trainer.name == "sft" or not acts:
+                    groups = collector.demonstrate(some, SEED)
+                    _count_loss(policy, model, groups, config.micro_batch, tally)
+                if acts:
+                    groups = collector.act(model, some, 1, validation_sampling(config), SEED)
+                    collector.reward(groups)
+                for group in groups:
+                    (episode,) = group.episodes
+                    if acts:
+                        count_episodes(group, tally)
+                    for name, values in outcomes.items():
+                        values += [] if getattr(episode, name) is None else [float(getattr(episode, name))]
+                    for name, value in policy.adapter.evaluate(model, group.task, episode.decisions).items():
+                        tally.mean(name, value)
+                tally.count("count", len(groups))
+                bar.update(len(some))
+
+    policy.infer(run)
+    result: dict[str, Any] = Tally.merge(world.gather(tally))
+    result["count"] = int(result.get("count", 0))
+    result["skipped_rows"] = len(tasks) - result["count"]
+    result.pop("tokens", None)
+    if not result["count"]:
+        raise UserError("Every held-out prompt was too long. Raise adapter.max_prompt_tokens.")
+    for name, values in outcomes.items():
+        if values := [value for part in world.gather(values) for value in part]:
+            result[f"{name}_interval"] = interval(values)
+    first = {"reward": None} if acts else {}
+    return first | {name: result[name] for name in ("reward", "reward_interval", "count") if name in result} | result
+
+
+def _count_loss(policy: Policy, model: nn.Module, groups: Sequence[Group], micro_batch: int, tally: Tally) -> None:
+    adapter = policy.adapter
+    decisions = [decision for group in groups for decision in group.episodes[0].decisions]
+    for rows, units in adapter.plan(decisions, micro_batch) if decisions else ():
+        losses = adapter.extract_loss(adapter.forward(model, [decisions[row] for row in rows], units))
+        tally.mean("loss", losses.float().sum().item(), len(losses))
+
+
+def interval(values: Sequence[float]) -> list[float] | None:
+    """A 95% interval for the mean: Wilson's if all values are 0 or 1, else the normal one."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0.0, 1.0}:
+        centre = (mean + Z**2 / (2 * count)) / (1 + Z**2 / count)
+        half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
+        return [max(0.0, centre - half), min(1.0, centre + half)]
+    if count < 2:
+        return None
+    half = Z * statistics.stdev(values) / math.sqrt(count)
+    return [mean - half, mean + half]

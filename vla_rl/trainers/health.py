@@ -1,0 +1,35 @@
+"""Notices a run that goes on without learning."""
+
+import logging
+from typing import Any
+
+from vla_rl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FLAT_STEPS = 10
+UNSCORED_STEPS = 5
+
+
+class Health:
+    """Reads metrics that are the same on all ranks, so all reach the same verdict."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._flat = self._unscored = 0
+
+    def check(self, metrics: dict[str, Any]) -> None:
+        self._flat = self._flat + 1 if metrics.get("flat_share") == 1 else 0
+        self._unscored = self._unscored + 1 if metrics.get("unscored_share") == 1 else 0
+        if self._unscored >= UNSCORED_STEPS:
+            raise UserError(
+                f"No sample got a reward in {self._unscored} steps in a row. "
+                "Check why the reward returns None, or why the env fails."
+            )
+        if self._speaks and self._flat and self._flat % FLAT_STEPS == 0:
+            log.warning(
+                "For %d steps, all samples of each group had the same reward, so nothing was learned. Read "
+                "samples.jsonl. If all are wrong, start from SFT (init=), use easier tasks or raise "
+                "rollout.max_new_tokens. If they are all alike, raise rollout.temperature or rollout.group_size.",
+                self._flat,
+            )

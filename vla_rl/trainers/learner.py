@@ -1,0 +1,94 @@
+"""One step's updates: from finished groups to new weights."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.reference import Reference
+from vla_rl.records import Batch
+from vla_rl.tally import Tally
+from vla_rl.trainers.objectives import Objective, kl_estimate
+from vla_rl.trainers.optimizer import Optimizer
+from vla_rl.trainers.passes import Passes
+from vla_rl.trainers.units import Totals, Units
+
+log = logging.getLogger(__name__)
+
+MAX_SKIPPED_UPDATES = 3
+
+
+class Learner:
+    """Losses are divided by totals over all ranks before any backward pass, so no cut of the work changes them."""
+
+    def __init__(self, config: Config, policy: Policy, objective: Objective) -> None:
+        self.config, self.policy, self.objective, self.world = config, policy, objective, policy.world
+        self.optimizer = Optimizer(policy, config.optim)
+        self.reference = Reference(policy) if objective.kl_coefficient else None
+        self.skipped_in_a_row = 0
+
+    def update(self, batch: Batch, step: int, tally: Tally) -> None:
+        trainer, wait = self.config.trainer, self.world.wait_for_device
+        units = Units(batch.groups, self.world.device)
+        passes = Passes(self.policy, units, batch.spare, self.config.micro_batch, tally)
+        everything = range(len(units.decisions))
+        if self.reference:
+            with tally.timed("reference", wait), self.reference.swapped_in():
+                units.reference = torch.zeros_like(units.old)
+                passes.score(everything, into=units.reference)
+
+        with tally.timed("update", wait):
+            # With one update, the old log-probs are those of its own forward pass.
+            old_known = trainer.epochs * trainer.minibatches > 1 or self.objective.needs_old_first
+            if old_known:
+                passes.score(everything, into=units.old)
+                units.current.copy_(units.old)
+            learns = self.objective.credit(units)
+            if not old_known:
+                passes.score([row for row in everything if not learns[units.sample_of[row]]], into=units.old)
+            moved = False
+            for draws in _split(batch.draws, trainer.minibatches) * trainer.epochs:
+                rows = [row for row in everything if units.draw_of[row] in draws]
+                totals = self._totals(units, rows)
+                if totals.units:
+                    rows = [row for row in rows if learns[units.sample_of[row]]]
+                    loss = passes.backward(rows, self.objective, totals, old_known, moved)
+                    self._step(loss, step, tally)
+                    moved = True
+        self._compare(units, tally)
+
+    def _totals(self, units: Units, rows: Sequence[int]) -> Totals:
+        mine = len({units.sample_of[row] for row in rows}), sum(units.decisions[row].units for row in rows)
+        return Totals(*map(sum, zip(*self.world.gather(mine), strict=True)))
+
+    def _step(self, loss: float, step: int, tally: Tally) -> None:
+        norms = self.optimizer.step(step)
+        norm = math.hypot(*norms.values())
+        tally.mean("loss", loss, self.world.is_main)
+        tally.mean("grad_norm", norm)
+        for name, value in norms.items() if len(norms) > 1 else ():
+            tally.mean(f"grad_norm/{name}", value)
+        tally.count("skipped_updates", self.world.is_main and not math.isfinite(norm))
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= MAX_SKIPPED_UPDATES:
+            raise UserError(
+                f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step {step}. "
+                "Lower optim.lr, set precision=fp32, or check the adapter's forward."
+            )
+        if self.skipped_in_a_row and self.world.is_main:
+            log.warning("Step %d: the gradient is not finite, so all ranks skip this update.", step)
+
+    def _compare(self, units: Units, tally: Tally) -> None:
+        """The policy before the step, against its sampler and its reference."""
+        if (sampled := units.sampled()) is not None:
+            tally.peak("logprob_gap", (sampled - units.old).abs().max().item())
+        if units.reference is not None:
+            tally.mean("kl", kl_estimate(units.old, units.reference).sum().item(), len(units.old))
+
+
+def _split(draws: Sequence[int], parts: int) -> list[set[int]]:
+    return [set(draws[len(draws) * part // parts : len(draws) * (part + 1) // parts]) for part in range(parts)]

@@ -1,0 +1,149 @@
+"""What is minimised: GRPO with its variants, and the supervised loss. Tensor maths only."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from vla_rl.config.schema import LossConfig
+from vla_rl.errors import UserError
+from vla_rl.records import Scores
+from vla_rl.trainers.units import Totals, Units, segment_sum
+
+STD_EPSILON = 1e-4
+MAX_LOG_RATIO = 20.0
+MIN_KL_COEFFICIENT = 1e-8
+
+
+class Objective(ABC):
+    kl_coefficient = 0.0
+    needs_old_first = False
+    """Whether `credit` reads `units.old`."""
+    couples_units = False
+    """Whether a unit's loss depends on other units of its sample."""
+    figures: tuple[str, ...] = ()
+    """The names that `loss` reports."""
+
+    @abstractmethod
+    def credit(self, units: Units) -> list[bool]:
+        """Set the advantages, and say for each sample whether it has a gradient."""
+
+    @abstractmethod
+    def loss(self, scores: Scores, units: Units, index: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        """The part of an update's loss that the units at `index` make up, and per-unit figures to log."""
+
+    def adapt(self, kl: float, samples: int) -> None:  # noqa: B027
+        """Learn from a step's KL over all ranks."""
+
+
+class Supervised(Objective):
+    """The mean loss over all the units of an update."""
+
+    def __init__(self, extract_loss: Callable[[Scores], Tensor]) -> None:
+        self._extract_loss = extract_loss
+
+    def credit(self, units: Units) -> list[bool]:
+        return [True] * len(units.episodes)
+
+    def loss(self, scores: Scores, units: Units, index: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        return self._extract_loss(scores).float().sum() / totals.units, {}
+
+
+class GRPO(Objective):
+    """With l a unit's log-prob, r = exp(l - l_old) and d = l_ref - l, a unit's loss is
+
+        -min(r A, clip(r, 1 - low, 1 + high) A)  +  beta r (exp(d) - d - 1)
+
+    The advantage A, what r covers, the clip and the reduction are independent settings. Presets name some choices.
+    """
+
+    figures = ("clip_share",)
+
+    def __init__(self, config: LossConfig, max_units: int) -> None:
+        self.config, self._max_units = config, max_units
+        self.kl_coefficient = config.kl
+        self.needs_old_first = bool(config.kl and config.kl_in_reward)
+        self.couples_units = config.ratio != "unit"
+
+    def credit(self, units: Units) -> list[bool]:
+        penalty = torch.zeros(len(units.episodes), device=units.device)
+        if self.needs_old_first and units.reference is not None:
+            penalty.index_add_(0, units.sample, self.kl_coefficient * (units.old - units.reference))
+        penalties = iter(penalty.tolist())
+        values = []
+        for group in units.groups:
+            pairs = zip(group.episodes, penalties, strict=False)
+            values += advantages([None if one.reward is None else one.reward - kl for one, kl in pairs], self.config)
+        units.advantage = torch.tensor(values, device=units.device)[units.sample]
+        always = bool(self.config.entropy or (self.config.kl and not self.config.kl_in_reward))
+        return [always or value != 0 for value in values]
+
+    def loss(self, scores: Scores, units: Units, index: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        config = self.config
+        logprobs, advantage = scores.logprobs.float(), units.advantage[index]
+        ratio = _exp(self._log_ratio(logprobs, units, index))
+        if config.clip == "weight":
+            losses = -ratio.detach().clamp(max=config.weight_cap) * advantage * logprobs
+            clipped = (ratio > config.weight_cap) & (advantage > 0)
+        else:
+            bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+            losses = -torch.minimum(ratio * advantage, bounded * advantage)
+            clipped = bounded * advantage < ratio * advantage
+        if units.reference is not None and not config.kl_in_reward:
+            # With the ratio, the gradient is that of KL(policy || reference).
+            weight = _exp(logprobs - units.old[index])
+            losses = losses + self.kl_coefficient * weight * kl_estimate(logprobs, units.reference[index])
+
+        if config.reduction == "sample":
+            loss = (losses / torch.bincount(units.sample)[units.sample[index]]).sum() / totals.samples
+        else:
+            loss = losses.sum() / (totals.units if config.reduction == "unit" else totals.samples * self._max_units)
+        if config.entropy:
+            if scores.entropy is None:
+                raise UserError("loss.entropy needs an adapter whose forward returns the entropy. Set loss.entropy=0.")
+            loss = loss - config.entropy * scores.entropy.float().sum() / totals.units
+        return loss, {"clip_share": clipped}
+
+    def _log_ratio(self, logprobs: Tensor, units: Units, index: Tensor) -> Tensor:
+        """For each unit, the log-ratio of the segment that it lies in.
+
+        The value comes from the whole segment, and the gradient from the unit alone, scaled so that the mean over
+        the segment has the segment's gradient. A segment can therefore be spread over any number of passes.
+        """
+        if not self.couples_units:
+            return logprobs - units.old[index]
+        segments = units.decision if self.config.ratio == "decision" else units.sample
+        length = torch.bincount(segments)[segments[index]]
+        total = segment_sum(units.current - units.old, segments)[index] + length * (logprobs - logprobs.detach())
+        return total / length if self.config.ratio == "sample_mean" else total
+
+    def adapt(self, kl: float, samples: int) -> None:
+        if self.config.kl_target:
+            error = min(max(kl / self.config.kl_target - 1, -0.2), 0.2)
+            change = 1 + error * samples / self.config.kl_horizon
+            self.kl_coefficient = max(self.kl_coefficient * change, MIN_KL_COEFFICIENT)
+
+
+def advantages(rewards: Sequence[float | None], config: LossConfig) -> list[float]:
+    """Of one group. They are exactly 0 for a sample with no reward, and for all if the rewards are equal."""
+    scored = [reward for reward in rewards if reward is not None]
+    if len(set(scored)) < 2:
+        return [0.0] * len(rewards)
+    mean = statistics.mean(scored)
+    scale = {
+        "normalized": 1 / (statistics.stdev(scored) + STD_EPSILON),
+        "centered": 1.0,
+        "leave_one_out": len(scored) / (len(scored) - 1),
+    }[config.advantage]
+    return [0.0 if reward is None else (reward - mean) * scale for reward in rewards]
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    difference = (reference - logprobs).clamp(max=MAX_LOG_RATIO)
+    return difference.expm1() - difference
+
+
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()

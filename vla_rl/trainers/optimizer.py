@@ -1,0 +1,98 @@
+"""AdamW over named parameter groups, with clipping and a schedule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vla_rl.config.schema import OptimConfig
+from vla_rl.errors import UserError, unknown
+from vla_rl.parallel.policy import Policy, local
+
+
+def lr_share(config: OptimConfig, step: int) -> float:
+    """The share of the full rate at `step`, counted from 1. It never depends on the length of the run."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if not config.decay_steps:
+        return 1.0
+    progress = min(1.0, (step - config.warmup_steps) / (config.decay_steps - config.warmup_steps))
+    left = (1 + math.cos(math.pi * progress)) / 2 if config.decay == "cosine" else 1 - progress
+    return config.final_lr_share + (1 - config.final_lr_share) * left
+
+
+class Optimizer:
+    def __init__(self, policy: Policy, config: OptimConfig) -> None:
+        self._policy, self._config = policy, config
+        named = policy.adapter.parameter_groups(policy.model)
+        trained = {name: [weight for weight in weights if weight.requires_grad] for name, weights in named.items()}
+        self.groups = {name: weights for name, weights in trained.items() if weights}
+        if not policy.trained():
+            raise UserError("The model has no trainable parameter.")
+        grouped = [id(weight) for weights in self.groups.values() for weight in weights]
+        if sorted(grouped) != sorted(map(id, policy.trained().values())):
+            raise UserError(f"{type(policy.adapter).__name__}.parameter_groups must hold each trained parameter once.")
+        for name in (*config.group_lr, *config.group_max_grad_norm):
+            if name not in self.groups:
+                raise unknown("trained parameter group in optim", name, self.groups)
+
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": some, "name": name, "weight_decay": config.weight_decay if decays else 0.0}
+                for name, weights in self.groups.items()
+                for decays in (True, False)
+                if (some := [weight for weight in weights if (weight.ndim > 1) == decays])
+            ],
+            betas=(config.beta1, config.beta2),
+            eps=config.eps,
+            fused=True,
+        )
+        # Made now, not at the first step, so that a checkpoint always has the same keys and can load in place.
+        for weight in policy.trained().values():
+            self._adamw.state[weight] = {
+                "step": torch.zeros((), device=policy.world.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by parameter name."""
+        trained = self._policy.trained().items()
+        return {f"{name}.{key}": value for name, weight in trained for key, value in self._adamw.state[weight].items()}
+
+    def rates(self, step: int) -> dict[str, float]:
+        share = lr_share(self._config, step)
+        return {name: share * self._config.group_lr.get(name, self._config.lr or 0.0) for name in self.groups}
+
+    def step(self, step: int) -> dict[str, float]:
+        """Clip and apply the gradient, and return each group's norm before clipping.
+
+        If a norm is not finite, which all ranks see alike, the weights and moments stay as they are.
+        """
+        config = self._config
+        for weight in self._policy.trained().values():
+            # Whether an unused parameter has a zero gradient or none depends on the wrapper. Adam must not notice.
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        gradients = {name: [local(w.grad) for w in group if w.grad is not None] for name, group in self.groups.items()}
+        squares = torch.stack([torch.nn.utils.get_total_norm(group).double() ** 2 for group in gradients.values()])
+        if self._policy.sharded:
+            torch.distributed.all_reduce(squares, group=self._policy.world.group)
+        norms = dict(zip(gradients, squares.sqrt().tolist(), strict=True))
+
+        if all(map(math.isfinite, norms.values())):
+            scales = {name: _clip(norm, config.group_max_grad_norm.get(name, 0)) for name, norm in norms.items()}
+            overall = _clip(math.hypot(*(norms[name] * scales[name] for name in norms)), config.max_grad_norm)
+            for name, group in gradients.items():
+                if scales[name] * overall < 1:
+                    torch._foreach_mul_(group, scales[name] * overall)
+            rates = self.rates(step)
+            for settings in self._adamw.param_groups:
+                settings["lr"] = rates[settings["name"]]
+            self._adamw.step()
+        self._adamw.zero_grad()
+        return norms
+
+
+def _clip(norm: float, limit: float) -> float:
+    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0

@@ -1,0 +1,102 @@
+"""A run's model: how it starts, which of its tensors a checkpoint holds, and how it is restored and exported."""
+
+import hashlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vla_rl.adapters.base import ModelAdapter
+from vla_rl.adapters.lora import add_lora, merge_lora
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.seeds import derive_seed
+from vla_rl.trainers import atomic, checkpoints
+
+EXPORTED_STEP = ".step"
+
+
+@dataclass
+class Weights:
+    model: nn.Module
+    pretrained: set[str]
+    """Frozen weights that come from `adapter.model` or `init`. Checkpoints leave them out."""
+    fingerprint: str
+    """Of those weights, to notice when they are no longer the same."""
+
+    @classmethod
+    def start(cls, config: Config, adapter: ModelAdapter, run: Path | None) -> "Weights":
+        """The model as it is before step 1, on the CPU, and the same on every rank."""
+        torch.manual_seed(derive_seed(config.seed, "weights"))
+        if config.init:
+            if run is None or not (run / "init").is_dir():
+                raise UserError(f"The run began from init={config.init}, and needs its own init/ folder to load.")
+            model = adapter.load_export(run / "init")
+        else:
+            model = adapter.create_model()
+            adapter.load_weights(model)
+        adapter.freeze(model, lora=config.lora.rank > 0)
+        if config.lora.rank:
+            add_lora(model, adapter.lora_layers(model), config.lora)
+
+        pretrained, digest = set(), hashlib.blake2b(digest_size=8)
+        for name, weight in model.named_parameters() if config.init or config.adapter.model else ():
+            if not weight.requires_grad:
+                pretrained.add(name)
+                digest.update(weight.detach().flatten()[:1024].float().numpy().tobytes())
+        return cls(model, pretrained, digest.hexdigest())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds. Tied weights appear once."""
+        names = {name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())} - self.pretrained
+        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items() if name in names}
+
+    def check(self, checkpoint: Path) -> None:
+        if checkpoints.read_state(checkpoint)["pretrained"] != self.fingerprint:
+            raise UserError(
+                f"{checkpoint} was trained on other frozen weights than adapter.model now holds. "
+                "Give the model and the adapter and lora settings that it was trained with."
+            )
+
+
+def restore(config: Config, adapter: ModelAdapter, checkpoint: Path) -> nn.Module:
+    """The policy of a checkpoint: whole, on the CPU, in fp32, with LoRA merged."""
+    weights = Weights.start(config, adapter, checkpoints.run_of(checkpoint))
+    weights.check(checkpoint)
+    for weight in weights.model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.float()
+    checkpoints.load(checkpoint, weights.tensors())
+    if config.lora.rank:
+        merge_lora(weights.model)
+    return weights.model
+
+
+def export(config: Config, adapter: ModelAdapter, checkpoint: Path, path: Path) -> None:
+    """Write the checkpoint's policy to the folder `path`, in its ecosystem's format."""
+    model = restore(config, adapter, checkpoint)
+    scratch = atomic.begin_folder(path)
+    adapter.export(model, scratch)
+    (scratch / EXPORTED_STEP).write_text(str(checkpoints.read_state(checkpoint)["step"]))
+    atomic.publish_folder(path)
+
+
+def is_export_of(path: Path, checkpoint: Path) -> bool:
+    stamp = path / EXPORTED_STEP
+    return stamp.is_file() and stamp.read_text() == str(checkpoints.read_state(checkpoint)["step"])
+
+
+def copy_export(source: Path, path: Path) -> None:
+    """By hard links where the file system allows. Exports are replaced, never edited, so the copy stays as it is."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:
+            shutil.copyfile(file, copy)
+
+    shutil.copytree(source, atomic.begin_folder(path), copy_function=link, dirs_exist_ok=True)
+    atomic.publish_folder(path)
