@@ -51,7 +51,7 @@ class LargestConfig(DataConfig):
 
 
 class Largest(_Generated):
-    """Pick the largest of some numbers."""
+    """Pick the largest of some numbers. An example shows the form, so what is left to learn is the choice."""
 
     Config = LargestConfig
 
@@ -59,8 +59,13 @@ class Largest(_Generated):
         return tuple(rng.sample(range(10, 100), self.config.numbers))
 
     def pose(self, problem: tuple) -> tuple[Observation, int]:
-        question = f"Which of these numbers is the largest: {', '.join(map(str, problem))}? Give only the number."
-        return Observation.ask(question), max(problem)
+        turns = [
+            ("system", "Answer with a number."),
+            ("user", "Which is the largest: 3, 8, 5?"),
+            ("assistant", "8"),
+            ("user", f"Which is the largest: {', '.join(map(str, problem))}?"),
+        ]
+        return Observation([{"role": role, "content": text} for role, text in turns]), max(problem)
 
 
 @dataclass

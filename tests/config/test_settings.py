@@ -1,0 +1,113 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import TOYS, refusal
+from vla_rl.config import reference
+from vla_rl.config.layers import recipes
+from vla_rl.config.loading import check_training, load_config
+from vla_rl.config.saved import to_yaml
+
+
+def test_qwen_needs_no_other_argument():
+    config = load_config(["adapter=qwen2_5_vl"])
+    check_training(config)
+    chosen = (config.adapter.model, config.lora.rank, config.data.name, config.reward)
+    assert chosen == ("Qwen/Qwen2.5-VL-3B-Instruct", 16, "count", {"number": 1.0})
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_every_recipe_loads(name):
+    config = load_config([f"config={name}"])
+    check_training(config)
+    assert config.validation.every and config.reward
+
+
+def test_arguments_beat_the_file_which_beats_the_preset(tmp_path):
+    (tmp_path / "a.yaml").write_text("adapter: vlm\nloss: {name: dapo, clip_high: 0.5}\noptim:\n  lr: 1e-6\nsteps: 7\n")
+    config = load_config(["steps=8", f"config={tmp_path}/a.yaml", "steps=9"])
+    assert (config.steps, config.optim.lr, config.loss.clip_high, config.loss.reduction) == (9, 1e-6, 0.5, "unit")
+
+
+def test_a_section_s_name_and_keys_work_in_any_order():
+    settings = [
+        "adapter.model=a/b",
+        "adapter.processor.size.longest_edge=9",
+        "adapter=vlm",
+        "data.most=2",
+        "data=count",
+    ]
+    assert load_config(settings) == load_config(settings[::-1])
+    assert load_config(settings).adapter.processor == {"size": {"longest_edge": 9}}
+
+
+def test_a_data_path_replaces_a_recipe_s_generated_task():
+    config = load_config(["config=smolvlm_count", "data.path=rows.jsonl"])
+    assert (config.data.name, config.reward) == ("prompts", {})
+
+
+@pytest.mark.parametrize(
+    "reward",
+    ["{number: 1, format: 0.5}", "[number,{format: 0.5}]", "[{name: number},{name: format, weight: 0.5}]"],
+)
+def test_rewards_can_be_weighted_in_several_forms(reward):
+    assert load_config(["adapter=vlm", f"reward={reward}"]).reward == {"number": 1.0, "format": 0.5}
+
+
+def test_text_stays_text_on_the_command_line_and_in_a_saved_run(tmp_path):
+    pieces = ["${", "oc.env:HOME}", "\\", "???", ": ", "007", "no", "[", "#", "'", '"', "\n", "é", "=", "1e3", "~", " "]
+    rng = random.Random(0)
+    for text in [*pieces, *("".join(rng.choices(pieces, k=3)) for _ in range(60))]:
+        config = load_config(["adapter=vlm", "data.path=x", f"prompt={text}", f"data.completion_column={text}"])
+        assert config.prompt == config.data.completion_column == text
+        (tmp_path / "config.yaml").write_text(to_yaml(config))
+        assert load_config([f"run={tmp_path}"]).data.completion_column == text
+
+
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [
+        ("optim.rl=1", "Did you mean 'optim.lr'"),
+        ("lr=1", "Did you mean 'optim.lr'"),
+        ("stesp=1", "Did you mean 'steps'"),
+        ("rollouts.groups=1", "Did you mean 'rollout.groups'"),
+        ("optim=1", "optim.lr"),
+        ("adapter.freeze_vison=true", "Did you mean 'adapter.freeze_vision'"),
+        ("adapter=qwen25_vl", "Did you mean 'qwen2_5_vl'"),
+        ("adapter=missing.py:Mine", "no file"),
+        (f"adapter={TOYS}:Flwo", "Did you mean 'Flow'"),
+        (f"adapter={TOYS}:Digits", "must subclass vla_rl.ModelAdapter"),
+        ("reward=numbr", "Did you mean 'number'"),
+        ("reward={number: heavy}", "Cannot read reward"),
+        ("reward=box_iou", "needs the column 'box'"),
+        ("config=smollm2", "Did you mean 'smollm2_text'"),
+        ("steps=many", "steps must be a whole number"),
+        ("steps=2.5", "steps must be a whole number"),
+        ("optim.lr=nan", "finite"),
+        ("trust_code=7", "true or false"),
+        ("rollout.group_size=1", "rollout.group_size must be at least 2"),
+        ("rollout.temperature=0", "above 0"),
+        ("parallel=zero3", "one of ddp, fsdp"),
+        ("trainer.minibatches=99", "must not exceed rollout.groups"),
+        ("loss.kl_target=1", "loss.kl"),
+        ("--steps", "key=value"),
+        ("run=.", "not a run"),
+        ("device=cuda", "device=cpu"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_is_read(tmp_path, mistake, expected):
+    assert expected in refusal("train", "adapter=vlm", "adapter.model=./none", mistake, f"output={tmp_path}/run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_needs_no_torch():
+    code = "import sys; from vla_rl.cli import main; main(['--help']); assert 'torch' not in sys.modules"
+    assert "rollout.group_size=8" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_settings_page_is_current():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert page.endswith(reference.markdown()), "run `make docs`"

@@ -1,0 +1,47 @@
+import functools
+import os
+from pathlib import Path
+
+# The suite's tolerances are those of fp32 on a CPU, where it must give the same result on every machine.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
+from tests.support.runs import TOYS, write_rows  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return functools.cache(lambda name: tiny.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def model(model_folder):
+    """The settings that select a tiny model."""
+    return lambda name: [f"adapter={tiny.ADAPTERS[name]}", f"adapter.model={model_folder(name)}"]
+
+
+@pytest.fixture(scope="session")
+def mixed_rows(tmp_path_factory):
+    """Settings for rows with 0, 1 and 3 images of several sizes, and a reward that tells replies apart."""
+    folder = tmp_path_factory.mktemp("mixed")
+    for seed, size in enumerate([(56, 56), (84, 28), (60, 90)]):
+        tiny.picture(seed, size).save(folder / f"{seed}.png")
+    images = [[], ["0.png"], [], ["0.png", "1.png", "2.png"], ["2.png"]]
+    records = [
+        {"prompt": "Say" + " more" * index, "images": some, "completion": "ok" * (1 + 3 * index)}
+        for index, some in enumerate(images)
+    ]
+    path = write_rows(folder / "rows.jsonl", records)
+    return [f"data.path={path}", f"reward={TOYS}:spread", "rollout.group_size=3", "rollout.max_new_tokens=5"]
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("VLA_RL_TEST_DATA"):
+        pytest.skip("VLA_RL_TEST_DATA does not name a folder with gsm8k/ and mathvision/")
+    return Path(os.environ["VLA_RL_TEST_DATA"])

@@ -1,0 +1,180 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.ranks import launch
+from tests.support.runs import DIGITS, TOYS, assert_same_run, command, exported, refusal, rows, train, write_rows
+from vla_rl import Observation
+from vla_rl.commands import assembly
+from vla_rl.commands.train import build_trainer
+from vla_rl.parallel.world import World
+from vla_rl.trainers.run_folder import RunFolder
+
+KL = ["loss.kl=0.1", "loss.kl_target=0.01", "loss.kl_horizon=20", "optim.warmup_steps=2", "optim.decay_steps=8"]
+
+
+def saved(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_three_and_three_steps_are_exactly_six(tmp_path):
+    whole = train(tmp_path / "whole", *DIGITS, *KL, "steps=6")
+    train(tmp_path / "parts", *DIGITS, *KL, "steps=3")
+    parts = train(tmp_path / "parts", *DIGITS, *KL, "steps=6")
+    assert_same_run(whole, parts)
+    torch.testing.assert_close(exported(whole), exported(parts), atol=0, rtol=0)
+
+
+def test_retention_keeps_the_newest_and_the_last_step_is_always_saved(tmp_path):
+    assert saved(train(tmp_path, *DIGITS, "steps=11", "save.every=3", "save.keep=2")) == ["step-11", "step-9"]
+
+
+@pytest.mark.parametrize("die_at", [2, 4])
+def test_a_kill_during_a_save_loses_nothing(tmp_path, die_at):
+    settings = [*DIGITS, *KL, f"adapter={TOYS}:KilledWhileSaving", "steps=6", "save.every=2", "save.keep=1"]
+    (killed,) = launch(1, "train", *settings, f"output={tmp_path}/run", DIE_AT_STEP=str(die_at))
+    assert killed.code == -9 and len(rows(tmp_path / "run")) == die_at
+    assert [name for name in saved(tmp_path / "run") if name.startswith("step")] == ["step-2"] * (die_at > 2)
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "rew')
+    assert launch(1, "train", *settings, f"output={tmp_path}/run")[0].code == 0
+    assert saved(tmp_path / "run") == ["step-6"]
+    assert_same_run(train(tmp_path / "whole", *DIGITS, *KL, "steps=6"), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "change", ["optim.lr=0.5", "seed=1", "rollout.group_size=5", "loss=dapo", "adapter.split=false"]
+)
+def test_another_run_is_refused_by_name_and_nothing_is_touched(tmp_path, change):
+    before = contents(train(tmp_path, *DIGITS, "steps=1"))
+    assert change.partition("=")[0] in refusal("train", *DIGITS, "steps=2", change, f"output={tmp_path}")
+    assert contents(tmp_path) == before
+
+
+def test_a_finished_run_is_left_as_it_is(tmp_path):
+    before = contents(train(tmp_path, *DIGITS, "steps=2"))
+    assert contents(train(tmp_path, *DIGITS, "steps=2")) == before
+    assert "steps=1" in refusal("train", *DIGITS, "steps=1", f"output={tmp_path}")
+    assert contents(train(tmp_path, f"config={tmp_path}/config.yaml")) == before
+
+
+def test_a_folder_with_other_files_is_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 3\n")
+    assert "not a run" in refusal("train", *DIGITS, f"output={tmp_path}")
+    assert (tmp_path / "config.yaml").read_text() == "steps: 3\n"
+
+
+def test_two_jobs_cannot_write_one_folder(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.claim(assembly.configure(DIGITS, World()))
+    assert "Another job" in refusal("train", *DIGITS, f"output={tmp_path}")
+    folder.release()
+
+
+def test_a_changed_dataset_is_noticed_but_a_moved_one_is_not(tmp_path, model):
+    records = [{"prompt": f"Row {index}"} for index in range(5)]
+    settings = [*model("llama"), f"reward={TOYS}:spread", "rollout.groups=1", "rollout.max_new_tokens=2"]
+    run = train(tmp_path / "run", *settings, f"data.path={write_rows(tmp_path / 'a.jsonl', records)}", "steps=1")
+    train(run, *settings, f"data.path={write_rows(tmp_path / 'b.jsonl', records)}", "steps=2")
+    records[2]["prompt"] = "Edited"
+    edited = f"data.path={write_rows(tmp_path / 'b.jsonl', records)}"
+    assert "data has changed" in refusal("train", *settings, edited, "steps=3", f"output={run}")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("validate", "run"), ("predict", "run"), ("export", "run"), ("train", "init")]
+)
+def test_a_mistyped_path_is_an_error_not_a_fresh_run(tmp_path, name, key):
+    assert f"{key}={tmp_path}/typo" in refusal(name, *DIGITS, f"{key}={tmp_path}/typo", f"output={tmp_path}/new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
+    checkpoint = train(tmp_path, *DIGITS, "steps=1") / "checkpoints/step-1"
+    again = ["train", *DIGITS, "steps=2", f"output={tmp_path}"]
+    shard = next(checkpoint.glob("*.distcp"))
+    shard.write_bytes(shard.read_bytes()[:500])
+    assert "step-1 is damaged" in refusal(*again)
+    state = json.loads((checkpoint / "state.json").read_text())
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 2}))
+    assert "has format 2" in refusal(*again)
+
+
+def test_other_frozen_weights_under_the_same_name_are_noticed(tmp_path, model_folder):
+    base = shutil.copytree(model_folder("llama"), tmp_path / "base")
+    settings = ["adapter=causal_lm", f"adapter.model={base}", "lora.rank=2", "trainer=sft", "batch_size=1"]
+    run = train(tmp_path / "run", *settings, "steps=1")
+    shutil.copy(run / "model/model.safetensors", base / "new")
+    (base / "new").replace(base / "model.safetensors")
+    assert "other frozen weights" in refusal("train", *settings, "steps=2", f"output={run}")
+    assert "other frozen weights" in refusal("predict", f"run={run}", "prompt=Hi")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2_5_vl", "idefics3"])
+def test_a_merged_lora_export_gives_the_trained_policy_s_logits(tmp_path, name):
+    base = tiny.save(name, tmp_path / "base", torch.bfloat16)
+    settings = [f"adapter={tiny.ADAPTERS[name]}", f"adapter.model={base}", "lora.rank=4", "lora.alpha=12", "steps=3"]
+    settings += ["trainer=sft", f"data={TOYS}:Digits", "optim.lr=1e-2", f"output={tmp_path}/run"]
+    world, folder = World(), RunFolder(tmp_path / "run")
+    trainer = build_trainer(assembly.configure(settings, world), world, folder)
+    trainer.run()
+    folder.release()
+    command("export", f"run={tmp_path}/run", "trust_code=false", f"output={tmp_path}/out")
+
+    loader = transformers.AutoModelForCausalLM if name == "gpt2" else transformers.AutoModelForImageTextToText
+    plain, report = loader.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template
+    policy = trainer.learner.policy
+    inputs = policy.adapter.encode(Observation.ask("Hi", [] if name == "gpt2" else [tiny.picture(0)])).inputs("cpu")
+    torch.testing.assert_close(plain(**inputs).logits, policy.model(**inputs).logits, atol=1e-4, rtol=0)
+    assert (
+        plain(**inputs).logits - loader.from_pretrained(base, dtype=torch.float32)(**inputs).logits
+    ).abs().max() > 0.1
+    assert "not empty" in refusal("export", f"run={tmp_path}/run", f"output={tmp_path}/out")
+
+
+def test_tied_embeddings_reload_with_no_key_missing_after_fsdp(tmp_path, model):
+    run = train(tmp_path, *model("llama"), "trainer=sft", "batch_size=2", "steps=1", "parallel=fsdp", ranks=2)
+    plain, report = transformers.AutoModelForCausalLM.from_pretrained(run / "model", output_loading_info=True)
+    assert not any(report.values()) and plain.lm_head.weight is plain.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize(("source", "rank"), [("", 2), ("checkpoints/step-2", 0)])
+def test_grpo_after_lora_sft_starts_from_it_and_keeps_it_as_the_reference(tmp_path, model, source, rank):
+    data = f"data={TOYS}:Digits"
+    sft = train(
+        tmp_path / "sft",
+        *model("llama"),
+        data,
+        "trainer=sft",
+        "lora.rank=4",
+        "optim.lr=2e-2",
+        "steps=3",
+        "save.every=1",
+    )
+    command("export", f"run={sft / source}", f"output={tmp_path}/expected")
+    settings = [f"init={sft / source}", data, f"reward={TOYS}:spread", f"lora.rank={rank}", "loss.kl=0.1"]
+    settings += ["rollout.groups=2", "rollout.max_new_tokens=4", "optim.lr=1e-3"]
+    whole = train(tmp_path / "whole", *settings, "steps=4")
+    assert rows(whole)[0]["kl"] == 0 < rows(whole)[1]["kl"]
+    direct = [*settings[1:], "adapter=causal_lm", f"adapter.model={tmp_path}/expected"]
+    assert_same_run(whole, train(tmp_path / "direct", *direct, "steps=4"))
+
+    train(tmp_path / "parts", *settings, "steps=2")
+    shutil.rmtree(sft)
+    assert_same_run(whole, train(tmp_path / "parts", *settings, "steps=4"))
+
+
+def test_init_works_for_a_custom_adapter(tmp_path):
+    sft = train(tmp_path / "sft", *DIGITS, "trainer=sft", "steps=30")
+    (result,) = command("train", *DIGITS, f"init={sft}", "steps=1", "validation.every=1", f"output={tmp_path}/rl")
+    assert result["before"] == 1

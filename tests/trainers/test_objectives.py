@@ -1,0 +1,201 @@
+"""The trainer's losses against formulas written out on whole samples, with no passes, segments or ranks."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.ranks import launch
+from tests.support.runs import TOYS
+from vla_rl import Decision, ModelAdapter, Pass, Scores, Task
+from vla_rl.config.loading import load_config
+from vla_rl.config.schema import PRESETS, LossConfig
+from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.world import World
+from vla_rl.records import Batch, Episode, Group
+from vla_rl.tally import Tally
+from vla_rl.trainers.learner import Learner
+from vla_rl.trainers.objectives import GRPO, advantages
+
+# Two groups. Each episode is the lengths of its decisions.
+EPISODES = [[[1], [2], [3, 4], [30]], [[7], [1, 1, 2], [5]]]
+REWARDS = [[1.0, 0.0, 0.25, None], [-1.0, 2.0, 0.5]]
+UNITS = 56
+VARIANTS = [[f"loss={name}"] for name in PRESETS] + [["loss.ratio=decision"], ["loss=dapo", "loss.entropy=0.3"]]
+
+
+def noise(seed, scale=1.0):
+    return scale * torch.randn(UNITS, generator=torch.Generator().manual_seed(seed))
+
+
+START, REFERENCE = noise(0) - 3, noise(0) - 3 + noise(1, 0.3)
+DRIFT = noise(2, 0.25)
+"""What the first update does to the log-probs: enough to clip some ratios."""
+
+
+class Table(ModelAdapter):
+    """Each unit's log-prob is a parameter, so the gradient shows each unit's weight in the loss."""
+
+    encode = sample = None
+    scored = 0
+
+    def create_model(self):
+        return nn.ParameterDict({"logprobs": REFERENCE.clone()})
+
+    def plan(self, decisions, micro_batch):
+        whole = super().plan(decisions, micro_batch)
+        return (
+            whole if micro_batch > 1 else [Pass(rows, part) for rows, _ in whole for part in (slice(1), slice(1, None))]
+        )
+
+    def forward(self, model, decisions, units):
+        logprobs = torch.cat([model["logprobs"][one.data[units]] for one in decisions])
+        self.scored += len(logprobs) * torch.is_grad_enabled()
+        return Scores(logprobs, logprobs.sin())
+
+
+def make_groups(rewards=REWARDS):
+    units = iter(range(UNITS))
+
+    def decision(length):
+        mine = torch.tensor([next(units) for _ in range(length)])
+        return Decision(None, "", length, START[mine], mine)
+
+    return [
+        Group(Task(""), draw, [Episode([*map(decision, one)], reward) for one, reward in zip(*group, strict=True)])
+        for draw, group in enumerate(zip(EPISODES, rewards, strict=True))
+    ]
+
+
+def trainer_gradients(settings, world, rewards=REWARDS, drift=DRIFT):
+    """The gradient of each update of one step, the step's metrics and the adapter."""
+    config = load_config([f"adapter={TOYS}:Unmask", "rollout.max_new_tokens=32", "loss.weight_cap=1.1", *settings])
+    adapter = Table(config.adapter)
+    policy = Policy(adapter, adapter.create_model(), world, "ddp")
+    learner, weight, seen = Learner(config, policy, GRPO(config.loss, 32)), policy.model["logprobs"], []
+    weight.data.copy_(START)
+
+    def step(_):
+        seen.append(torch.zeros(UNITS) if weight.grad is None else weight.grad.clone())
+        weight.grad, weight.data = None, weight.data + drift
+        return {"model": 1.0}
+
+    learner.optimizer.step, tally, groups = step, Tally(), make_groups(rewards)
+    learner.update(Batch(list(world.share(groups)), [0, 1], groups[0].episodes[0].decisions[0]), 1, tally)
+    return seen, Tally.merge(world.gather(tally)), adapter
+
+
+def formula(settings, logprobs):
+    config = load_config([f"adapter={TOYS}:Unmask", "loss.weight_cap=1.1", *settings]).loss
+    logprobs, per_sample = logprobs.clone().requires_grad_(), []
+    for group in make_groups():
+        spans = [torch.cat([one.data for one in episode.decisions]) for episode in group.episodes]
+        rewards = torch.tensor([math.nan if one.reward is None else one.reward for one in group.episodes])
+        if config.kl_in_reward:
+            rewards -= config.kl * torch.stack([(START - REFERENCE)[span].sum() for span in spans])
+        valid = rewards[~rewards.isnan()]
+        credit = {
+            "normalized": (rewards - valid.mean()) / (valid.std() + 1e-4),
+            "centered": rewards - valid.mean(),
+            "leave_one_out": rewards - (valid.sum() - rewards) / (len(valid) - 1),
+        }[config.advantage].nan_to_num()
+        for episode, span, advantage in zip(group.episodes, spans, credit, strict=True):
+            change = logprobs[span] - START[span]
+            by_decision = [part.sum().expand(len(part)) for part in change.split([d.units for d in episode.decisions])]
+            pooled = {"unit": change, "sample_mean": change.mean(), "sample_sum": change.sum()}
+            ratio = pooled.get(config.ratio, torch.cat(by_decision)).exp().expand(len(span))
+            if config.clip == "weight":
+                losses = -ratio.detach().clamp(max=1.1) * advantage * logprobs[span]
+            else:
+                losses = -torch.min(
+                    ratio * advantage, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantage
+                )
+            if not config.kl_in_reward:
+                d = REFERENCE[span] - logprobs[span]
+                losses = losses + config.kl * change.exp() * (d.exp() - d - 1)
+            per_sample.append(losses)
+    loss = {
+        "sample": sum(losses.mean() for losses in per_sample) / 7,
+        "unit": torch.cat(per_sample).sum() / UNITS,
+        "fixed": torch.cat(per_sample).sum() / (7 * 32),
+    }[config.reduction] - config.entropy * logprobs.sin().mean()
+    return loss.item(), torch.autograd.grad(loss, logprobs)[0]
+
+
+def check_variant(settings, world):
+    for kl in (0, 0.1):
+        settings = [*settings, f"loss.kl={kl}"]
+        losses, expected = zip(formula(settings, START), formula(settings, START + DRIFT), strict=True)
+        for micro_batch in (1, 2, 100):
+            for epochs in (1, 2):
+                cut = [f"micro_batch={micro_batch}", f"trainer.epochs={epochs}"]
+                gradients, metrics, _ = trainer_gradients([*settings, *cut], world)
+                torch.testing.assert_close(gradients, list(expected[:epochs]), atol=1e-6, rtol=1e-4)
+                assert metrics["loss"] == pytest.approx(sum(losses[:epochs]) / epochs, abs=1e-5)
+                assert (metrics["clip_share"] > 0) == (epochs == 2)
+
+
+@pytest.mark.parametrize("settings", VARIANTS, ids=" ".join)
+def test_loss_and_gradient_follow_the_formula_however_the_work_is_cut(settings):
+    check_variant(settings, World())
+
+
+def check_all_variants(_):
+    world = World()
+    world.use_device("cpu")
+    for settings in VARIANTS:
+        check_variant(settings, world)
+    world.close()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_loss_and_gradient_follow_the_formula_on_several_ranks(ranks):
+    for outcome in launch(ranks, function=check_all_variants):
+        assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize("kind", ["normalized", "centered", "leave_one_out"])
+def test_equal_or_missing_rewards_give_exactly_no_advantage(kind):
+    for rewards in ([0.35] * 8, [None] * 3, [None, 0.7]):
+        assert advantages(rewards, LossConfig(advantage=kind)) == [0.0] * len(rewards)
+
+
+def test_a_missing_reward_is_left_out_of_the_baseline():
+    assert advantages([-1, -0.5, None, -0.75], LossConfig(advantage="centered")) == [-0.25, 0.25, 0, 0]
+
+
+def test_flat_groups_cost_no_backward_without_kl_but_are_still_measured():
+    half_flat = [[0.35] * 4, [0.0, 1.0, 3.0]]
+    _, metrics, adapter = trainer_gradients([], World(), half_flat)
+    assert adapter.scored == 16
+    assert metrics["entropy"] == pytest.approx(START.sin().mean().item())
+    assert trainer_gradients(["loss.kl=0.1"], World(), half_flat)[2].scored == UNITS
+
+
+def test_a_step_with_no_reward_at_all_has_a_zero_gradient():
+    (gradient,), metrics, _ = trainer_gradients([], World(), [[None] * 4, [None] * 3])
+    assert not gradient.any() and metrics["loss"] == 0
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("jump", [-500.0, 500.0])
+def test_a_huge_ratio_leaves_the_gradient_finite(preset, jump):
+    gradients, _, _ = trainer_gradients([f"loss={preset}", "loss.kl=0.1", "trainer.epochs=2"], World(), drift=jump)
+    assert gradients[1].isfinite().all()
+
+
+def test_each_minibatch_trains_its_own_groups():
+    (first, second), _, _ = trainer_gradients(["trainer.minibatches=2"], World(), drift=0.0)
+    assert not first[40:].any() and not second[:40].any()
+    torch.testing.assert_close((4 * first + 3 * second) / 7, formula([], START)[1])
+
+
+def test_the_kl_coefficient_adapts_by_the_formula_and_stays_positive():
+    objective = GRPO(LossConfig(kl=0.1, kl_target=0.5, kl_horizon=100), 1)
+    objective.adapt(kl=0.55, samples=50)
+    assert objective.kl_coefficient == pytest.approx(0.1 * 1.05)
+    objective.adapt(kl=9.0, samples=50)
+    assert objective.kl_coefficient == pytest.approx(0.1 * 1.05 * 1.1)
+    objective.adapt(kl=0.0, samples=10_000)
+    assert objective.kl_coefficient > 0
