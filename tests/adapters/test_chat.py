@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -63,8 +64,13 @@ def test_a_long_prompt_is_never_cut(model):
 
 
 @pytest.mark.parametrize(("limit", "tokens"), [("max_pixels=3136", 4), ("min_pixels=200704", 256)])
-def test_qwen_s_pixel_limits_set_the_number_of_image_tokens(model, limit, tokens):
-    adapter = policy_for(*model("qwen2_5_vl"), f"adapter.processor.{limit}").adapter
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "vlm"])
+def test_qwen_s_pixel_limits_set_the_number_of_image_tokens(tmp_path, name, limit, tokens):
+    # Published checkpoints give their own limits in this older layout.
+    (tiny.save("qwen2_5_vl", tmp_path) / "processor_config.json").unlink()
+    older = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(older | {"min_pixels": 3136, "max_pixels": 12845056}))
+    adapter = policy_for(f"adapter={name}", f"adapter.model={tmp_path}", f"adapter.processor.{limit}").adapter
     ids = adapter.encode(Observation.ask("Hi", [tiny.picture(0, (224, 224))])).ids
     assert (ids == adapter.processor.image_token_id).sum() == tokens
 

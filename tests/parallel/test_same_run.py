@@ -76,6 +76,7 @@ def test_each_validation_row_counts_once(tmp_path, count):
     (alone,) = command("validate", *settings)
     assert alone["count"] == count
     assert ("first_digit_of_3" in alone) == (count == 5), "a figure that only one rank has"
-    assert command("validate", *settings, ranks=2) == [pytest.approx(alone)]
+    (shared,) = command("validate", *settings, ranks=2)
+    assert shared == {name: value if value is None else pytest.approx(value) for name, value in alone.items()}
     run = train(tmp_path, *settings, "validation.every=1", "steps=1", "parallel=fsdp", ranks=2)
     assert (rows(run, "validation")[0]["reward"], rows(run)[0]["val/count"]) == (pytest.approx(alone["reward"]), count)

@@ -44,8 +44,9 @@ def refusal(*arguments, ranks=1):
     for code, out, err in [_in_process(*arguments)] if ranks == 1 else launch(ranks, *arguments):
         assert (code, out) == (2, ""), err
         assert "Traceback" not in err
-        assert err.count("error: ") == 1, err
-        messages.add(err.partition("error: ")[2].splitlines()[0])
+        (message,) = [line for line in err.splitlines() if line.startswith("error: ")]
+        assert err.endswith(f"{message}\n")
+        messages.add(message)
     (message,) = messages
     return message
 
@@ -69,7 +70,9 @@ def assert_same_run(one, other):
     for mine, theirs in zip(rows(one), rows(other), strict=True):
         assert mine.keys() == theirs.keys()
         for name in mine:
-            if not any(word in name for word in ("time", "per_second", "memory")):
+            if None in (mine[name], theirs[name]):
+                assert mine[name] is theirs[name], (mine["step"], name)
+            elif not any(word in name for word in ("time", "per_second", "memory")):
                 assert mine[name] == pytest.approx(theirs[name], rel=1e-3, abs=3e-5), (mine["step"], name)
     torch.testing.assert_close(exported(one), exported(other), atol=2e-5, rtol=0)
 

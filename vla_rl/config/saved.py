@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ CONFIG_FILE = "config.yaml"
 
 def to_yaml(config: Config) -> str:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
-    tree = dataclasses.asdict(config) | {"versions": {"vla_rl": __version__, **versions}}
+    tree = _plain(dataclasses.asdict(config)) | {"versions": {"vla_rl": __version__, **versions}}
     # These describe one invocation. Above all, a run cannot vouch for its own code.
     for key in ("config", "run", "trust_code", "prompt", "image", "video"):
         del tree[key]
@@ -44,8 +45,13 @@ def changed_settings(saved: Layer, config: Config) -> list[str]:
     return [
         f"{key} was {saved[key].parsed} and is now {value}"
         for key, value, _, rules in settings(config)
-        if key in saved and not rules.get("free") and _portable(saved[key].parsed) != _portable(value)
+        if key in saved and not rules.get("free") and _portable(saved[key].parsed) != _portable(_plain(value))
     ]
+
+
+def _plain(value: Any) -> Any:
+    """As it reads back from a file: a plugin's settings may hold tuples or paths."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def _portable(value: Any) -> Any:

@@ -75,4 +75,4 @@ def think_then_answer(completions: Sequence[Any]) -> list[float]:
 
 
 for _function in (exact_match, number):
-    _function.needs_one_of = ("answer", "solution")  # type: ignore[union-attr]
+    _function.needs_one_of = ("answer", "solution")  # type: ignore[attr-defined]

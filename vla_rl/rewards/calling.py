@@ -115,6 +115,7 @@ class Rewards:
 def _as_reward(value: Any, where: str) -> float | None:
     if value is None:
         return None
-    if not hasattr(value, "__float__") or getattr(value, "ndim", 0) or isinstance(value, str) or math.isinf(value):
+    is_number = hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
+    if not is_number or math.isinf(value):
         raise UserError(f"{where} returned {str(value)[:80]!r}. A reward must be a finite number, or None.")
     return None if math.isnan(value) else float(value)

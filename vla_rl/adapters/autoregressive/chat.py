@@ -59,7 +59,9 @@ class Chat:
         if int(in_slot.sum()) != len(slots):
             raise UserError("The chat template dropped or repeated part of a message. Check the messages' roles.")
 
-        repeats = torch.ones_like(ids).masked_scatter(in_slot, torch.tensor([len(slot) for slot in slots], dtype=int))
+        repeats = torch.ones_like(ids).masked_scatter(
+            in_slot, torch.tensor([len(slot) for slot in slots], dtype=torch.long)
+        )
         per_token = {
             name: encoded.pop(name)[0].repeat_interleave(repeats)
             for name, value in list(encoded.items())

@@ -1,6 +1,7 @@
 """Log-probs and entropy of replies, from hidden states, a chunk of positions at a time."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ def score_tokens(
     ids = torch.cat([reply.ids for reply in replies]).to(device)
     choices = torch.cat([reply.choices for reply in replies]).to(device)
     temperature = torch.cat([torch.full((len(reply.ids), 1), reply.temperature) for reply in replies]).to(device)
-    support = [kept for reply in replies for kept in reply.support or [None] * len(reply.ids)]
+    support: list[Tensor | None] = []
+    for reply in replies:
+        support.extend(reply.support or repeat(None, len(reply.ids)))
 
     def score(states: Tensor, start: int) -> tuple[Tensor, Tensor]:
         span = slice(start, start + len(states))
