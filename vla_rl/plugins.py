@@ -51,7 +51,7 @@ def load_plugin(kind: str, name: str) -> Any:
         raise UserError(f"{kind}={name}: there is no file {place}. Check the path.")
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{kind}={name}: importing {place} failed with {describe(error)}.") from error
     if not hasattr(module, attribute):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]

@@ -162,7 +162,7 @@ class Group:
     task: Task
     draw: int
     episodes: list[Episode]
-    figures: dict[str, float] = field(default_factory=dict)
+    figures: list[tuple[str, float]] = field(default_factory=list)
     """Metrics that reward functions logged."""
 
     @property

@@ -32,6 +32,19 @@ def test_validate_repeats_what_training_measured_at_each_checkpoint(run):
         assert result["reward_interval"][0] <= result["reward"] <= result["reward_interval"][1]
 
 
+def test_an_sft_run_is_scored_on_every_row_of_a_file_of_questions(run, tmp_path):
+    data = write_rows(tmp_path / "test.jsonl", [{"prompt": f"Q{index}", "answer": 1} for index in range(15)])
+    (result,) = command("validate", f"run={run}", f"data.path={data}")
+    assert result["count"] == 15 and "loss" not in result
+
+
+def test_settings_that_contradict_saved_weights_are_refused(run, tmp_path, model_folder):
+    assert "lora.alpha" in refusal("export", f"run={run}", "lora.alpha=400", f"output={tmp_path}")
+    other = f"adapter.model={model_folder('llama')}"
+    assert "adapter.model" in refusal("train", f"init={run}", other, f"output={tmp_path}")
+    assert "run=" in refusal("validate", "adapter=vlm", "adapter.model=./none", f"output={run}")
+
+
 def test_predict_is_plain_greedy_generation(run, tmp_path):
     tiny.picture(0).save(tmp_path / "a.png")
     (result,) = command("predict", f"run={run}", "prompt=How many: 1, 2?", f"image={tmp_path}/a.png")
@@ -98,6 +111,10 @@ def test_the_vision_tower_trains_unless_it_is_frozen(tmp_path, model, model_fold
         ("llama", "adapter=vlm", "adapter=causal_lm"),
         ("idefics3", "adapter=qwen2_5_vl", "not Qwen2.5-VL"),
         ("idefics3", "adapter.processor.do_image_spliting=false", "Did you mean 'do_image_splitting'"),
+        ("qwen2_5_vl", "adapter.processor.max_pixels=1280*28*28", "adapter.processor.max_pixels"),
+        ("qwen2_5_vl", "adapter.processor.max_pixels=10", "adapter.processor.max_pixels"),
+        ("idefics3", "adapter.processor.do_image_splitting=flase", "adapter.processor.do_image_splitting"),
+        ("llama", "adapter.template.enable_thinkng=false", "enable_thinkng"),
         ("llama", "adapter.attention=flash_attention_2", "adapter.attention"),
         ("qwen2_5_vl", "lora.targets=[q_prj]", "Did you mean 'q_proj'"),
         ("llama", "data=count", "adapter=vlm"),

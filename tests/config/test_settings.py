@@ -44,6 +44,22 @@ def test_a_section_s_name_and_keys_work_in_any_order():
     assert load_config(settings).adapter.processor == {"size": {"longest_edge": 9}}
 
 
+def test_another_preset_replaces_a_saved_one(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(load_config(["adapter=vlm", "loss=gspo", "loss.kl=0.1"])))
+    assert (
+        load_config([f"config={tmp_path}/config.yaml", "loss=dapo"]).loss
+        == load_config(["adapter=vlm", "loss=dapo", "loss.kl=0.1"]).loss
+    )
+
+
+def test_a_data_path_keeps_a_file_s_held_out_settings_but_not_a_saved_run_s(tmp_path):
+    config = load_config(["adapter=vlm", "data.path=a.jsonl", "data.holdout=3", "validation.count=2"])
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert load_config([f"config={tmp_path}/config.yaml", "data.path=b.jsonl"]).data.holdout == 3
+    other = load_config([f"run={tmp_path}", "data.path=b.jsonl"])
+    assert (other.data.holdout, other.validation.count) == (0, None)
+
+
 def test_a_data_path_replaces_a_recipe_s_generated_task():
     config = load_config(["config=smolvlm_count", "data.path=rows.jsonl"])
     assert (config.data.name, config.reward) == ("prompts", {})
@@ -93,6 +109,7 @@ def test_text_stays_text_on_the_command_line_and_in_a_saved_run(tmp_path):
         ("parallel=zero3", "one of ddp, fsdp"),
         ("trainer.minibatches=99", "must not exceed rollout.groups"),
         ("loss.kl_target=1", "loss.kl"),
+        ("lora.targets=q_proj", "lora.rank"),
         ("--steps", "key=value"),
         ("run=.", "not a run"),
         ("device=cuda", "device=cpu"),

@@ -111,9 +111,12 @@ def test_the_answer_in_messages_is_hidden_from_the_prompt(one_row):
     assert [(seen.text, answer) for seen, answer in task.demonstrations] == [("Q", "secret")]
 
 
-def test_with_a_completion_only_the_completion_is_taught(one_row):
+@pytest.mark.parametrize(
+    "completion", ["last", {"role": "assistant", "content": "last"}, [{"role": "assistant", "content": "last"}]]
+)
+def test_with_a_completion_only_the_completion_is_taught(one_row, completion):
     turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
-    task = one_row({"prompt": turns, "completion": [{"role": "assistant", "content": "last"}]})
+    task = one_row({"prompt": turns, "completion": completion})
     assert [(len(seen.messages), answer) for seen, answer in task.demonstrations] == [(3, "last")]
 
 
@@ -127,6 +130,11 @@ def test_with_a_completion_only_the_completion_is_taught(one_row):
         ({"prompt": "Hi", "image": "9.png"}, "no file .*9.png"),
         ({"prompt": "Hi", "image": "https://example.org/a.png"}, "not fetched"),
         ({"prompt": "Hi", "picture": "0.png"}, "column 'picture'"),
+        ({"prompt": "Hi", "image_path": "elsewhere/1.jpg"}, "column 'image_path'"),
+        ({"prompt": "Hi", "image_url": "https://example.org/1?w=3"}, "column 'image_url'"),
+        ({"prompt": "Hi", "tools": [{"type": "function"}]}, "column 'tools'"),
+        ({"prompt": "a \ud83d b"}, "half a character"),
+        ({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "<think>"}]}, "ends with an"),
         ({"prompt": "Hi", "audio": "speech.flac"}, "column 'audio'"),
         ({"prompt": "<image>", "images": ["0.png", "1.png"]}, "has 2 image"),
         ({"prompt": "<image><image>", "image": "0.png"}, "has 1 image"),
@@ -172,6 +180,25 @@ def test_held_out_rows_are_not_trained_on(tmp_path):
     data = read(write_rows(tmp_path / "rows.jsonl", [{"prompt": str(n)} for n in range(10)]), holdout=3)
     training, held_out = ({task.observation.text for task in part} for part in (data.training(), data.held_out()))
     assert (len(training), len(held_out), len(training | held_out)) == (7, 3, 10)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"val_split": "test"}, "no split 'test'"),
+        ({"val_split": "train"}, "are the training rows"),
+        ({"image_column": "imgg"}, "imgg"),
+    ],
+)
+def test_settings_that_do_not_fit_the_file_are_refused(tmp_path, settings, expected):
+    with pytest.raises(UserError, match=expected):
+        read(write_rows(tmp_path / "rows.jsonl", RECORDS), **settings)
+
+
+def test_a_reward_s_column_must_be_in_the_held_out_file_too(tmp_path):
+    files = [write_rows(tmp_path / "a.jsonl", RECORDS), write_rows(tmp_path / "b.jsonl", [{"prompt": "Q"}])]
+    settings = ["adapter=causal_lm", "adapter.model=./none", f"data.path={files[0]}", f"data.val_path={files[1]}"]
+    assert "needs the column 'answer'" in refusal("train", *settings, "reward=number")
 
 
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):

@@ -31,6 +31,14 @@ def test_vision_runs_agree_when_only_some_ranks_have_images(tmp_path, model, mix
     assert_same_run(alone, train(tmp_path / "fsdp", *settings, *sharded, ranks=2))
 
 
+@pytest.mark.parametrize("name", ["mistral", "granite"])
+def test_a_model_that_fails_the_packing_trial_trains_alike_under_fsdp(tmp_path, model, name):
+    settings = [*model(name), f"reward={TOYS}:spread", "rollout.groups=3", "rollout.group_size=2", "steps=2"]
+    settings += ["rollout.max_new_tokens=3", "optim.lr=1e-3", "loss.kl=0.1", STEADY]
+    alone = train(tmp_path / "alone", *settings)
+    assert_same_run(alone, train(tmp_path / "fsdp", *settings, "parallel=fsdp", ranks=2))
+
+
 def test_a_run_continues_on_other_ranks_and_wrappers_across_an_epoch_s_end(tmp_path, model, mixed_rows):
     settings = [*model("idefics3"), *mixed_rows, "rollout.groups=2", "optim.lr=1e-3", STEADY, "loss.kl=0.1"]
     settings += ["loss.kl_target=0.001", "loss.kl_horizon=10", "optim.warmup_steps=2", "optim.decay_steps=7"]

@@ -49,6 +49,19 @@ def scored(monkeypatch):
         ("no idea", "0", 0),
         ("0", 0, 1),
         ("5", "B", None),
+        ("2", r"\frac{1}{2}", 0),
+        ("0.5", r"\boxed{\dfrac{1}{2}}", 1),
+        ("3/4", "1/4", 0),
+        ("-2/8", "-0.25", 1),
+        ("1/0", "0", 0),
+        (r"\boxed{1{,}000}", "1000", 1),
+        (r"90^\circ", "90", 1),
+        (r"2\sqrt{5}", "5", 0),
+        ("10^3", "3", 0),
+        (r"\frac{x}{2}", "2", 0),
+        ("5", r"\boxed{2\sqrt{5}}", None),
+        ("2", "(1, 2)", None),
+        pytest.param("9" * 5000, "9", 0, id="endless digits"),
     ],
 )
 def test_number_reads_the_final_number(text, answer, expected):
@@ -58,6 +71,10 @@ def test_number_reads_the_final_number(text, answer, expected):
 def test_exact_match_ignores_only_case_spacing_and_a_full_stop():
     texts = [" new  York.", "New York City", r"\boxed{\frac{1}{2}}", [{"role": "assistant", "content": "7"}], "7"]
     assert exact_match(texts, solution=["New York", "New York", r"\frac{1}{2}", "007", None]) == [1, 0, 1, 0, None]
+
+
+def test_an_answer_may_be_a_list_of_right_ones_or_a_float():
+    assert exact_match(["paris", "3", "Rome"], answer=[["Lyon", "Paris"], 3.0, ["Paris"]]) == [1, 1, 0]
 
 
 def test_format_wants_one_thought_and_then_one_answer():
@@ -87,7 +104,7 @@ def test_a_trl_function_gets_aligned_lists_by_keyword(scored):
     group = group_of(["a", "b"], level=3)
     assert scored(group, reward) == [1, 2]
     assert seen == {"prompts": ["Q", "Q"], "completions": ["a", "b"], "ids": [[97], [98]], "level": [3, 3]}
-    assert (group.figures, group.episodes[1].notes) == ({"checked": 10}, {"parsed": "y"})
+    assert (group.figures, group.episodes[1].notes) == ([("checked", 10)], {"parsed": "y"})
     scored(group_of(["a", "b"], level=3, prompt=[{"role": "user", "content": "Q"}]), reward)
     assert seen["completions"][1] == [{"role": "assistant", "content": "b"}]
 

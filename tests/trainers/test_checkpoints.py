@@ -66,6 +66,34 @@ def test_a_finished_run_is_left_as_it_is(tmp_path):
     assert contents(train(tmp_path, f"config={tmp_path}/config.yaml")) == before
 
 
+def test_a_finished_model_whose_checkpoints_were_deleted_is_not_overwritten(tmp_path):
+    shutil.rmtree(train(tmp_path, *DIGITS, "steps=2") / "checkpoints")
+    before = contents(tmp_path)
+    assert "finished model" in refusal("train", *DIGITS, "steps=1", f"output={tmp_path}")
+    assert contents(tmp_path) == before
+
+
+def test_a_file_of_the_same_name_is_another_file_unless_the_first_has_moved(tmp_path):
+    for version in ("v1", "v2"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "r.py").write_text("def f(completions): return [c.count('1') for c in completions]")
+    run = train(tmp_path / "run", *DIGITS, f"reward={tmp_path}/v1/r.py:f", "steps=1")
+    again = [*DIGITS, f"reward={tmp_path}/v2/r.py:f", "steps=2"]
+    assert "reward was" in refusal("train", *again, f"output={run}")
+    shutil.rmtree(tmp_path / "v1")
+    assert len(rows(train(run, *again))) == 2
+
+
+def test_init_needs_nothing_but_the_earlier_run_and_does_not_fall_back_to_a_built_in_task(tmp_path, model_folder):
+    base = shutil.copytree(model_folder("llama"), tmp_path / "base")
+    data = f"data.path={write_rows(tmp_path / 'a.jsonl', [{'prompt': 'Q', 'completion': 'A'}])}"
+    settings = ["trainer=sft", "batch_size=1", "steps=1"]
+    first = train(tmp_path / "first", "adapter=causal_lm", f"adapter.model={base}", data, *settings)
+    shutil.rmtree(base)
+    assert "data.path=" in refusal("train", f"init={first}", *settings, f"output={tmp_path}/second")
+    assert rows(train(tmp_path / "second", f"init={first}", data, *settings))[0]["loss"] < rows(first)[0]["loss"]
+
+
 def test_a_folder_with_other_files_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("steps: 3\n")
     assert "not a run" in refusal("train", *DIGITS, f"output={tmp_path}")

@@ -76,7 +76,10 @@ class ModelAdapter(ABC):
         return {"model": list(model.parameters())}
 
     def prepare(self, model: nn.Module) -> None:  # noqa: B027
-        """Called once, when the model is on its device and ready to run: the place to choose kernels."""
+        """Called once, when the model is on its device and ready to run: the place to choose kernels.
+
+        It may try the model out, but must do the same on every rank.
+        """
 
     # Acting and scoring
 

@@ -53,14 +53,13 @@ class VLMAdapter(AutoregressiveAdapter):
         ids = {value for name, value in named.items() if MEDIA_TOKEN.fullmatch(name) and isinstance(value, int)}
         return ids | set(self.tokenizer.convert_tokens_to_ids(self.processor.all_special_multimodal_tokens))
 
+    def example(self) -> Observation:
+        return Observation.ask("Describe this.", [Image.radial_gradient("L").convert("RGB")])
+
     def trial_observations(self) -> list[Observation]:
         observations = super().trial_observations()
         if self.model_config.model_type not in TESTED_WITH_IMAGES:
-            image = Image.radial_gradient("L").convert("RGB")
-            observations += [
-                Observation.ask("Describe this.", [image]),
-                Observation.ask("And?", [image.resize((96, 64))]),
-            ]
+            observations += [self.example(), Observation.ask("And?", [self.example().images[0].resize((96, 64))])]
         return observations
 
     def tokenize(self, observation: Observation) -> Prompt:

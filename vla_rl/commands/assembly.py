@@ -28,6 +28,11 @@ def configure(arguments: Sequence[str], world: World, uses: Collection[str] = EV
     return config
 
 
+def refuse_output(arguments: Sequence[str]) -> None:
+    if any(argument.startswith("output=") for argument in arguments):
+        raise UserError("This command prints its results, so it takes no output=. Name a run with run=.")
+
+
 def make_adapter(config: Config, world: World | None = None) -> ModelAdapter:
     """With no world, an adapter for fp32 on the CPU."""
     cls = load_plugin("adapter", config.adapter.name or "")

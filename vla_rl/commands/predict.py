@@ -26,6 +26,7 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     reads_data = any(key.partition(".")[0] == "data" for key in keys)
     config = assembly.configure(arguments, world, uses=["adapter", "data"] if reads_data else ["adapter"])
     with world.together():
+        assembly.refuse_output(arguments)
         tasks = _inputs(config, reads_data)
         adapter = assembly.make_adapter(config, world)
     policy = assembly.load_policy(config, adapter, world)

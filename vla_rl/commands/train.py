@@ -54,7 +54,8 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
             data.check_demonstrations()
         if config.validation.every and not held_out:
             raise UserError("validation.every needs held-out data: set data.val_path, data.val_split or data.holdout.")
-        adapter.processor  # noqa: B018  A model that cannot be had should fail before a folder is made.
+        if not config.init:
+            adapter.processor  # noqa: B018  A model that cannot be had should fail before a folder is made.
     with world.together():
         if world.is_main:
             folder.claim(config)

@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     config = assembly.configure(arguments, world)
     with world.together():
+        assembly.refuse_output(arguments)
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
         if not (tasks := data.held_out()):
-            log.info("The data has no held-out part, so all its rows are scored, also any that were trained on.")
+            log.info("The data has no held-out part, so its own rows are scored, trained on or not.")
             tasks = data.training()
         if not (config.reward or config.env.name or tasks[0].demonstrations):
             raise UserError("There is nothing to score: set reward=, or give rows with a completion.")

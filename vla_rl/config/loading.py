@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.config.layers import Layer, Value, as_layer, find_config, read_arguments, read_yaml, text_of
-from vla_rl.config.saved import read_saved
+from vla_rl.config.saved import changed_settings, read_saved
 from vla_rl.config.schema import PRESETS, Config
 from vla_rl.config.typed import apply_layer
 from vla_rl.errors import UserError
@@ -25,17 +25,22 @@ def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) ->
     # Most mistakes show here, before any plugin and its libraries are imported.
     early = apply_layer(Config(), {key: value for key, value in given.items() if _section(key) not in PLUGINS})
 
-    saved = _inherited(early, given, uses)
-    layer = _stack(saved, given)
+    saved = _saved(early)
+    layer = _stack(_inherited(saved, early, given, uses), given)
     if not early.trust_code:
         _refuse_saved_code({key: value for key, value in layer.items() if key not in given})
 
     if not text_of(layer, "adapter.name"):
-        raise UserError(f"Choose a policy with adapter= ({', '.join(BUILT_IN['adapter'])}), config= or run=.")
+        raise UserError(
+            f"Choose a policy with adapter= ({', '.join(BUILT_IN['adapter'])}), or name a recipe with config=."
+        )
     adapter = _plugin_class("adapter", layer)
     preset = as_layer(PRESETS.get(text_of(layer, "loss.name") or "grpo", {}))
-    layer = _stack(_stack(as_layer(adapter.defaults), preset), layer)
-    if text_of(layer, "data.path") and not text_of(layer, "data.name"):
+    defaults = as_layer(adapter.defaults)
+    if early.init and text_of(saved, "data.name") != text_of(defaults, "data.name"):
+        defaults.pop("data.name", None)  # Going on from other data with a built-in task would be an accident.
+    layer = _stack(_stack(defaults, preset), layer)
+    if _names_a_file(layer) and not text_of(layer, "data.name"):
         layer["data.name"] = Value("prompts")
 
     classes = {kind: _plugin_class(kind, layer) for kind in PLUGINS if text_of(layer, f"{kind}.name")}
@@ -43,7 +48,15 @@ def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) ->
     if config.reward is None and "data" in classes:
         config.reward = classes["data"].default_reward
     _resolve(config)
+    # Saved weights fix these. A run's adapter.model may be given anew, since its weights have a fingerprint.
+    key, fixed = ("run", ("lora.", "init")) if early.run else ("init", ("adapter.model",))
+    if changes := changed_settings(saved, config, only=fixed):
+        raise UserError(f"The weights of {key}= do not fit these settings: {'; '.join(changes)}. Leave them out.")
     return config
+
+
+def _names_a_file(layer: Layer) -> bool:
+    return bool(text_of(layer, "data.path") or text_of(layer, "data.val_path"))
 
 
 def _section(key: str) -> str:
@@ -61,32 +74,45 @@ def _plugin_class(kind: str, layer: Layer) -> Any:
 
 
 def _stack(lower: Layer, upper: Layer) -> Layer:
-    """`upper` over `lower`. Choosing another source of tasks drops the settings of the one it replaces."""
+    """`upper` over `lower`. Choosing another source of tasks, or another preset, drops the settings of the one it replaces."""
     stale: set[str] = set()
     old_data, new_data = text_of(lower, "data.name"), text_of(upper, "data.name")
-    if text_of(upper, "data.path"):
-        stale |= {"env", "data.val_path", "data.holdout"}
-        if old_data in BUILT_IN["data"] and old_data != "prompts":
-            stale.add("data")
+    if _names_a_file(upper):
+        stale |= {"env", "data"} if old_data in BUILT_IN["data"] and old_data != "prompts" else {"env"}
     if new_data:
         stale |= {"env", "data"} if old_data and anchored(old_data) != anchored(new_data) else {"env"}
     if text_of(upper, "env.name"):
         stale |= {"data", "reward"}
+    old_loss, new_loss = text_of(lower, "loss.name"), text_of(upper, "loss.name")
+    if old_loss and new_loss and old_loss != new_loss:
+        stale |= {key for preset in PRESETS.values() for key in preset}
     kept = {key: value for key, value in lower.items() if not {key, _section(key)} & stale and key not in upper}
     return kept | upper
 
 
-def _inherited(early: Config, given: Layer, uses: Collection[str]) -> Layer:
-    """What `run=` brings, which is everything, or what `init=` brings, which is the adapter."""
-    if early.run:
-        unused = {*EVERYTHING, "output", "device", "precision"} - set(uses)
-        return {key: value for key, value in read_saved("run", early.run).items() if _section(key) not in unused}
-    if not early.init:
-        return {}
+def _saved(early: Config) -> Layer:
+    if early.run or not early.init:
+        return read_saved("run", early.run) if early.run else {}
     # A run holds its own copy of its starting weights, so it continues without the run that it started from.
     output = Path(early.output or "").expanduser()
     orphaned = early.output and (output / "init").is_dir() and not Path(early.init).expanduser().exists()
-    saved = read_saved("output", output) if orphaned else read_saved("init", early.init)
+    return read_saved("output", output) if orphaned else read_saved("init", early.init)
+
+
+def _inherited(saved: Layer, early: Config, given: Layer, uses: Collection[str]) -> Layer:
+    """What `run=` brings, which is nearly everything, or what `init=` brings, which is the adapter."""
+    if early.run:
+        unused = {*EVERYTHING, "output", "device", "precision"} - set(uses)
+        if text_of(given, "data.path"):
+            unused |= {
+                "data.split",
+                "data.subset",
+                "data.val_path",
+                "data.val_split",
+                "data.holdout",
+                "validation.count",
+            }
+        return {key: value for key, value in saved.items() if not {key, _section(key)} & unused}
     name, saved_name = text_of(given, "adapter.name"), text_of(saved, "adapter.name") or ""
     if name and Path(name).name != Path(saved_name).name:
         return {key: value for key, value in saved.items() if key == "adapter.model"}
@@ -165,6 +191,7 @@ def check_training(config: Config) -> None:
         ),
         "rollout.top_k=1 makes all samples of a group equal. Use 0, or 2 and more.": rollout.top_k == 1,
         "loss.kl_target needs a starting coefficient: set loss.kl above 0.": loss.kl_target and not loss.kl,
+        "lora.targets needs lora.rank above 0.": config.lora.targets and not config.lora.rank,
         "optim.decay_steps must exceed optim.warmup_steps.": 0 < optim.decay_steps <= optim.warmup_steps,
     }
     for message, made in mistakes.items():

@@ -40,12 +40,13 @@ def read_saved(key: str, folder: str | Path) -> Layer:
     return read_yaml(path / CONFIG_FILE)
 
 
-def changed_settings(saved: Layer, config: Config) -> list[str]:
-    """The differences that would make `config` another run than the saved one, in words."""
+def changed_settings(saved: Layer, config: Config, only: tuple[str, ...] = ("",)) -> list[str]:
+    """The differences that would make `config` another run than the saved one, in words. `only` holds prefixes."""
     return [
         f"{key} was {saved[key].parsed} and is now {value}"
         for key, value, _, rules in settings(config)
-        if key in saved and not rules.get("free") and _portable(saved[key].parsed) != _portable(_plain(value))
+        if key in saved and key.startswith(only) and not rules.get("free")
+        if not _same(saved[key].parsed, _plain(value))
     ]
 
 
@@ -54,8 +55,13 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _portable(value: Any) -> Any:
-    """Without folder names, so that a project can move. Fingerprints guard the data and the weights themselves."""
-    if isinstance(value, dict):
-        return {_portable(key): _portable(inner) for key, inner in value.items()}
-    return re.sub(r"^/.*/", "", value) if isinstance(value, str) else value
+def _same(old: Any, new: Any) -> bool:
+    """Equal, or the same file name in a new place when the old place is gone, so that a project can move."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return len(old) == len(new) and all(
+            any(_same(key, other) and _same(value, new[other]) for other in new) for key, value in old.items()
+        )
+    if isinstance(old, str) and isinstance(new, str) and old.startswith("/") and Path(old).name == Path(new).name:
+        old_place, new_place = (Path(re.sub(r"\.py:\w+$", ".py", name)) for name in (old, new))
+        return not old_place.exists() or old_place.resolve() == new_place.resolve()
+    return old == new

@@ -45,8 +45,8 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
             if text is None and isinstance(value, list | dict):
                 raise UserError(f"{key} must be text, not {value!r}.")
             value = text_of(layer, key)
-        elif setting.type == list[str] and not isinstance(value, list) and value is not None:
-            value = [text_of(layer, key)]
+        elif setting.type == list[str] and not isinstance(value, list):
+            value = [] if text_of(layer, key) is None else [text_of(layer, key)]
         try:
             if setting.type in (bool, bool | None) and value not in (True, False, None):
                 raise ValueError

@@ -27,7 +27,7 @@ class Conversation:
             prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, list) or not prompt:
             raise UserError(f"the prompt must be text or a list of messages, not {str(prompt)[:80]}.")
-        conversation = cls([_message(message, folder) for message in prompt])
+        conversation = cls([parse_message(message, folder) for message in prompt])
         for kind, values in (("video", videos), ("image", images)):
             conversation._place(kind, [_source(kind, value, folder) for value in values])
         if not any(part.get("source") or part["text"].strip() for part in conversation.parts()):
@@ -102,7 +102,7 @@ def _source(kind: str, value: Any, folder: Path) -> Any:
     return media.locate(value, folder)
 
 
-def _message(message: Any, folder: Path) -> Message:
+def parse_message(message: Any, folder: Path) -> Message:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise UserError(f"a message needs a role ({', '.join(ROLES)}) and content, not {str(message)[:80]}.")
     content = message.get("content")
@@ -117,9 +117,11 @@ def _message(message: Any, folder: Path) -> Message:
 
 def _part(part: Any, folder: Path) -> dict[str, Any]:
     if isinstance(part, str):
-        return {"type": "text", "text": part}
+        part = {"type": "text", "text": part}
     kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
     if kind == "text" and isinstance(part.get("text"), str):
+        if broken := re.search("[\\ud800-\\udfff]", part["text"]):
+            raise UserError(f"the text holds half a character, {broken[0]!a}, such as a cut emoji. Remove it.")
         return {"type": "text", "text": part["text"]}
     if kind not in KINDS:
         raise UserError(f"a part must be text, an image or a video, not {str(part)[:80]}.")

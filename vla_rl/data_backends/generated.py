@@ -41,7 +41,8 @@ class _Generated(DataBackend):
         while (derive_seed(repr(problem)) % 10 == 0) != (split == "held-out"):
             problem = self.problem(rng)
         observation, answer = self.pose(problem)
-        columns = {"prompt": observation.text, "answer": str(answer)}
+        is_chat = len(observation.messages) > 1
+        columns = {"prompt": observation.messages if is_chat else observation.text, "answer": str(answer)}
         return Task(f"{split} task {index}", observation, columns, [(observation, str(answer))])
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,18 @@ def locate(value: Any, folder: Path) -> Source:
     return path
 
 
-def looks_like_media(value: Any, folder: Path) -> bool:
+def looks_like_media(column: str, value: Any, folder: Path) -> bool:
+    """Bytes, a media file that exists, or under a column that is named for media, any media file's name or URL."""
     if isinstance(value, list):
-        return bool(value) and looks_like_media(value[0], folder)
+        return bool(value) and looks_like_media(column, value[0], folder)
     if isinstance(value, dict):
-        return any(looks_like_media(value.get(key), folder) for key in ("bytes", "path"))
-    if isinstance(value, str):
-        is_file = value.lower().endswith(SUFFIXES) and (value.startswith("http") or os.path.isfile(folder / value))
-        return is_file or value.startswith("data:image/")
-    return isinstance(value, bytes)
+        return any(looks_like_media(column, value.get(key), folder) for key in ("bytes", "path", "url"))
+    if not isinstance(value, str):
+        return isinstance(value, bytes)
+    is_url, is_named = value.startswith(("http://", "https://")), value.lower().endswith(SUFFIXES)
+    if re.search("image|img|picture|photo|video|frame|screenshot", column.lower()):
+        return is_url or is_named or value.startswith("data:")
+    return value.startswith("data:image/") or (is_named and (is_url or os.path.isfile(folder / value)))
 
 
 def _name(source: Source) -> str:

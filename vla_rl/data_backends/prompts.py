@@ -7,15 +7,15 @@ from typing import Any
 
 from vla_rl.config.schema import DataConfig, setting
 from vla_rl.data_backends.base import DataBackend, LazyTasks
-from vla_rl.data_backends.conversation import Conversation, up_to
+from vla_rl.data_backends.conversation import Conversation, parse_message, up_to
 from vla_rl.data_backends.media import looks_like_media
 from vla_rl.data_backends.tables import Table, read_table
-from vla_rl.errors import UserError, blaming
+from vla_rl.errors import UserError, blaming, unknown
 from vla_rl.records import Action, Observation, Task, message_text
 from vla_rl.seeds import derive_seed
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
-UNREAD_MEDIA_COLUMNS = ("audio", "audios")
+UNREAD_COLUMNS = ("audio", "audios", "tools", "chat_template_kwargs")
 
 
 @dataclass
@@ -29,7 +29,9 @@ class PromptConfig(DataConfig):
     prompt_column: str | None = setting(None, "Unset: the first of prompt, messages, question and problem.")
     completion_column: str = setting("completion", "What SFT trains on, unless the prompt holds assistant turns.")
     image_column: str | None = setting(None, "Unset: image and images.")
-    reward_columns: list[str] = setting([], "Columns that hold media for rewards only, not for the model.", free=True)
+    reward_columns: list[str] = setting(
+        [], "Columns of media or tools that are for rewards, not for the model.", free=True
+    )
     video_fps: float = setting(2.0, "Frames taken from each second of a video.", above=0)
     video_frames: int = setting(32, "The most frames of a video; the rate is halved until they fit.", low=2)
 
@@ -59,13 +61,17 @@ class PromptData(DataBackend):
         if config.holdout and (config.val_path or config.val_split):
             raise UserError("Set data.holdout, or data.val_path and data.val_split, but not both.")
         if config.val_path or config.val_split:
-            split = config.val_split or config.split
+            split = config.val_split or "train"
             held_out = read_table("data.val_path", config.val_path or config.path, split, config.subset)
         elif config.holdout:
             table, held_out = _hold_out(table, config.holdout)
         self._fingerprint = table.fingerprint()
+        if held_out.fingerprint() == self._fingerprint:
+            raise UserError("The held-out rows are the training rows. Check data.val_path and data.val_split.")
+        if config.image_column and not any(config.image_column in values for _, values in table.rows):
+            raise unknown("column in data.image_column", config.image_column, table.rows[0][1])
         self._training, self._held_out = self._parse(table), self._parse(held_out)
-        self._columns = list(dict.fromkeys(key for row in self._training for key in row.columns))
+        self._columns = list(dict.fromkeys(key for row in (*self._training, *self._held_out) for key in row.columns))
 
     def training(self) -> Sequence[Task]:
         return LazyTasks(len(self._training), lambda index: self._task(self._training[index]))
@@ -74,7 +80,8 @@ class PromptData(DataBackend):
         return LazyTasks(len(self._held_out), lambda index: self._task(self._held_out[index]))
 
     def columns(self) -> Collection[str]:
-        return self._columns
+        parts = [rows for rows in (self._training, self._held_out) if rows]
+        return [key for key in self._columns if all(any(key in row.columns for row in rows) for rows in parts)]
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -86,8 +93,9 @@ class PromptData(DataBackend):
                     f"{row.name} has nothing for SFT to train on: no assistant turn and no column "
                     f"'{self.config.completion_column}'. Set data.completion_column to one of {', '.join(row.columns)}."
                 )
-            if any(row.conversation.messages[turn].get("tool_calls") for turn in row.taught):
-                raise UserError(f"{row.name}: SFT cannot train on tool_calls. Write the call as the message's text.")
+            for key in ("tool_calls", "reasoning_content", "thinking"):
+                if any(row.conversation.messages[turn].get(key) for turn in row.taught):
+                    raise UserError(f"{row.name}: SFT trains a message's content only. Write its {key} there, as text.")
 
     def _parse(self, table: Table) -> list[_Row]:
         rows = []
@@ -106,13 +114,7 @@ class PromptData(DataBackend):
                 f"Add one, or set data.prompt_column to one of {', '.join(values)}."
             )
         image_columns = [config.image_column] if config.image_column else ["image", "images"]
-        read = {column, *image_columns, "video", "videos", *config.reward_columns}
-        for key, value in values.items():
-            if key not in read and (looks_like_media(value, folder) or (key in UNREAD_MEDIA_COLUMNS and value)):
-                raise UserError(
-                    f"the column '{key}' holds media that the model would not see. Set data.image_column={key} "
-                    f"to show it images from there, or data.reward_columns=[{key}] to keep it for rewards."
-                )
+        _refuse_unread(values, {column, *image_columns, "video", "videos", *config.reward_columns}, folder)
         images = [image for key in image_columns for image in _listed(values.get(key))]
         videos = [*([values["video"]] if values.get("video") else []), *_listed(values.get("videos"))]
 
@@ -122,14 +124,17 @@ class PromptData(DataBackend):
         asked = len(messages)
         if config.completion_column in values:
             completion = values[config.completion_column]
-            if not isinstance(completion, list):
-                completion = [{"role": "assistant", "content": str(completion)}]
-            messages += Conversation.parse(completion, [], [], folder).messages
+            if not isinstance(completion, list | dict):
+                completion = {"role": "assistant", "content": str(completion)}
+            messages += [parse_message(message, folder) for message in _listed(completion)]
         first_taught = asked if len(messages) > asked else 1
         taught = [turn for turn in range(first_taught, len(messages)) if messages[turn]["role"] == "assistant"]
         if messages[asked - 1]["role"] == "assistant":
-            if (column == "prompt" and len(messages) > asked) or asked == 1:
-                raise UserError("the prompt ends with an assistant message. End it with the user's.")
+            if column == "prompt" or asked == 1:
+                raise UserError(
+                    "the prompt ends with an assistant message, and a reply cannot be begun for the model. "
+                    "End it with the user's, or name the column messages if that is the answer."
+                )
             asked -= 1
             prompt = prompt[:asked]
         return _Row(name, {**values, "prompt": prompt}, conversation, asked, taught)
@@ -141,6 +146,22 @@ class PromptData(DataBackend):
             (up_to(whole, turn), message_text(whole.messages[turn])) for turn in row.taught
         ]
         return Task(row.name, up_to(whole, row.asked), dict.fromkeys(self._columns) | row.columns, demonstrations)
+
+
+def _refuse_unread(values: dict[str, Any], read: Collection[str], folder: Path) -> None:
+    """A column that is plainly meant for the model is used or refused, never ignored."""
+    for key, value in values.items():
+        if key in read or (key in UNREAD_COLUMNS and not value):
+            continue
+        if key in UNREAD_COLUMNS:
+            remedy = "Remove it, or set"
+        elif looks_like_media(key, value, folder):
+            remedy = f"Set data.image_column={key} to show it images from there, or"
+        else:
+            continue
+        raise UserError(
+            f"the model would not see the column '{key}'. {remedy} data.reward_columns=[{key}] to keep it for rewards."
+        )
 
 
 def _listed(value: Any) -> list[Any]:

@@ -36,6 +36,10 @@ def read_table(key: str, place: str, split: str, subset: str | None) -> Table:
     """Read what the setting `key=place` names. `split` and `subset` apply to datasets, not to single files."""
     path = Path(place)
     if path.is_file():
+        if split != "train":
+            raise UserError(
+                f"{place} is a single file, so it has no split '{split}'. Give each split a file of its own: data.path and data.val_path."
+            )
         table = Table(list(_read_file(path)), path.parent)
     elif path.is_dir() or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", place) and not _has_file_suffix(path)):
         table = Table(list(_read_dataset(key, place, split, subset)), path if path.is_dir() else Path())

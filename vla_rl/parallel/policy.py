@@ -67,7 +67,10 @@ class Policy:
                 find_unused_parameters=True,  # Such as a vision tower, on a rank with no image.
                 broadcast_buffers=False,
             )
-        self.infer(adapter.prepare)
+        with world.together():
+            self.score(adapter.prepare)  # Not `infer`, which would gather the whole model.
+        for sharded_layer in self._layers:
+            sharded_layer.reshard()  # A trial may have been abandoned half-way through one.
 
     def _place(self, module: nn.Module, device: torch.device | None) -> None:
         """Give weights their type, and memory of their own: pretrained ones may be mapped from a file."""

@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from vla_rl.records import message_text
 
 # A dash after a word or number, as in "10-12", is no sign.
 NUMBER = re.compile(
-    r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3}\b)?"
+    r"""(?: (?<![\w)]) -\$? )?
+        (?: \d+/0*[1-9]\d* (?!\.?\d) | (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)? | (?<![\w.]) \.\d+ )""",
+    re.VERBOSE,
 )
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+# A number in an expression, such as the 5 of 2\sqrt{5}, is not the answer's value.
+BINDS_NEXT = re.compile(r"(\^|\\sqrt|\}\{|/)[\s{(]*$")
+BINDS_LAST = re.compile(r"[\s})]*(\^(?!\{?\\circ)|\\(sqrt|pi)|π)")
+MAX_DIGITS = 1000
 WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 WORD = re.compile(rf"\b({'|'.join(WORDS)})\b")
 _BLOCK = r"\s*<{0}>(?!\s*</{0}>)(?:(?!</?(?:think|answer)>).)+</{0}>\s*"
@@ -34,18 +41,29 @@ def final_answer(text: str) -> str:
     return text.rpartition("####")[2]
 
 
-def last_number(text: str) -> Decimal | None:
-    """The last number in digits or, failing that, the last of the words zero to twelve."""
-    text = final_answer(text).lower().replace("\N{MINUS SIGN}", "-")
-    if numbers := NUMBER.findall(text):
-        return Decimal(re.sub("[,$]", "", numbers[-1]))
-    words = WORD.findall(text)
-    return Decimal(WORDS.index(words[-1])) if words else None
+def _numbers(text: str) -> list[Fraction | None]:
+    """The numbers in a text's final answer, with None for one that is part of an expression."""
+    text = final_answer(text).lower().replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    text = LATEX_FRACTION.sub(r"\1/\2", text)
+    numbers = [
+        None
+        if len(match[0]) > MAX_DIGITS
+        or BINDS_NEXT.search(text, max(0, match.start() - 12), match.start())
+        or BINDS_LAST.match(text, match.end())
+        else Fraction(re.sub("[,$]", "", match[0]))
+        for match in NUMBER.finditer(text)
+    ]
+    return numbers or [Fraction(WORDS.index(word)) for word in WORD.findall(text)]
 
 
-def _truths(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[str | None]:
-    pairs = zip(answer or solution or [], solution or answer or [], strict=True)
-    return [next((str(truth) for truth in pair if truth is not None), None) for pair in pairs]
+def _truths(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[list[str]]:
+    """For each row, the answers that are right: none, one, or those of a list."""
+    truths = []
+    for pair in zip(answer or solution or [], solution or answer or [], strict=True):
+        truth = next((value for value in pair if value is not None), [])
+        options = truth if isinstance(truth, list) else [truth]
+        truths.append([str(one).removesuffix(".0") if isinstance(one, float) else str(one) for one in options])
+    return truths
 
 
 def exact_match(
@@ -57,16 +75,18 @@ def exact_match(
         return " ".join(final_answer(text).casefold().split()).removesuffix(".")
 
     pairs = zip(map(completion_text, completions), _truths(answer, solution), strict=True)
-    return [None if truth is None else float(plain(text) == plain(truth)) for text, truth in pairs]
+    return [float(plain(text) in map(plain, truths)) if truths else None for text, truths in pairs]
 
 
 def number(
     completions: Sequence[Any], answer: Sequence[Any] | None = None, solution: Sequence[Any] | None = None
 ) -> list[float | None]:
-    """1 if the last number in the final answer is the row's. A row whose answer has no number is not scored."""
-    truths = [last_number(truth or "") for truth in _truths(answer, solution)]
-    pairs = zip(map(completion_text, completions), truths, strict=True)
-    return [None if truth is None else float(last_number(text) == truth) for text, truth in pairs]
+    """1 if the last number in the final answer is the row's. A row is not scored unless its answer is one number."""
+    rewards: list[float | None] = []
+    for completion, truths in zip(completions, _truths(answer, solution), strict=True):
+        right = [found for found in map(_numbers, truths) if len(found) == 1 and found[0] is not None]
+        rewards.append(float(_numbers(completion_text(completion))[-1:] in right) if right else None)
+    return rewards
 
 
 def think_then_answer(completions: Sequence[Any]) -> list[float]:

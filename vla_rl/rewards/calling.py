@@ -50,7 +50,7 @@ class Rewards:
             for options in function.needs:
                 if not set(options) & {*columns, *PROVIDED, *FROM_ADAPTERS}:
                     raise UserError(
-                        f"reward={function.name} needs the column {' or '.join(map(repr, options))}, but the data has "
+                        f"reward={function.name} needs the column {' or '.join(map(repr, options))}, but each part of the data has "
                         f"only {', '.join(columns)}. Add the column, or rename the function's argument."
                     )
 
@@ -87,7 +87,7 @@ class Rewards:
             "completions": [[{"role": "assistant", "content": action}] if is_chat else action for action in actions],
             "completion_ids": [list(getattr(action, "token_ids", ())) for action in actions],
             "trainer_state": self.trainer_state,
-            "log_metric": lambda name, value: group.figures.update({name: float(value)}),
+            "log_metric": lambda name, value: group.figures.append((name, float(value))),
             "log_extra": log_extra,
         }
 

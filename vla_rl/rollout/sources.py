@@ -145,7 +145,7 @@ def count_episodes(group: Group, tally: Tally) -> None:
             if value is not None:
                 tally.mean(name, value)
         tally.mean("unscored_share", episode.reward is None)
-    for name, value in group.figures.items():
+    for name, value in group.figures:
         tally.mean(f"logged/{name}", value)
 
 

@@ -39,7 +39,8 @@ def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequen
                 some = {index: tasks[index] for index in mine[start : start + collector.batch]}
                 groups = []
                 if config.trainer.name == "sft" or not acts:
-                    groups = collector.demonstrate(some, SEED)
+                    taught = {index: task for index, task in some.items() if task.demonstrations or not acts}
+                    groups = collector.demonstrate(taught, SEED)
                     _count_loss(policy, model, groups, config.micro_batch, tally)
                 if acts:
                     groups = collector.act(model, some, 1, validation_sampling(config), SEED)

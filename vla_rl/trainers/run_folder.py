@@ -60,6 +60,11 @@ class RunFolder:
         is_empty = all(entry.name.startswith(atomic.SCRATCH) for entry in self.path.iterdir())
         if not (is_run or is_empty) or (self.path / "state.json").exists():
             raise UserError(f"output={self.path} holds files that are not a run. Choose a new or empty folder.")
+        if (self.path / "model").exists() and not list_checkpoints(self.path):
+            raise UserError(
+                f"output={self.path} holds a finished model, but no checkpoint to continue from. Choose another "
+                f"output; to train on from that model, set adapter.model={self.path / 'model'}."
+            )
         if self.has_progress and (changes := changed_settings(read_yaml(saved_file), config)):
             raise UserError(
                 f"output={self.path} holds another run: {'; '.join(changes)}. "

@@ -22,7 +22,7 @@ from vla_rl.adapters.autoregressive.tokens import ANYTHING, Prompt, Tokens, Voca
 from vla_rl.adapters.autoregressive.vision import vision_parameters
 from vla_rl.adapters.base import ModelAdapter
 from vla_rl.config.schema import AdapterConfig, setting
-from vla_rl.errors import PromptTooLong, UserError
+from vla_rl.errors import PromptTooLong, UserError, one_line
 from vla_rl.records import Action, Decision, Observation, Pass, Reply, Sampling, Scores
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,31 @@ class AutoregressiveAdapter(ModelAdapter):
         return getattr(self.model_config.get_text_config(), "max_position_embeddings", None) or 2**31
 
     def create_model(self) -> nn.Module:
+        self._try_options()
         return pretrained.load_model(self.model_class, self.config.model, self.config.trust_remote_code)
+
+    def _try_options(self) -> None:
+        """The processor checks its options only when it is used. Use it now, before the weights are fetched."""
+        options = {
+            f"adapter.{part}.{key}": value
+            for part in ("processor", "template")
+            for key, value in getattr(self.config, part).items()
+        }
+        template = str(self.processor.chat_template)
+        if unused := [key for key in self.config.template if key not in template]:
+            raise UserError(
+                f"The model's chat template has no use for adapter.template.{unused[0]}. Check its spelling."
+            )
+        if options:
+            try:
+                self.tokenize(self.example())
+            except Exception as error:
+                given = " ".join(f"{key}={value}" for key, value in options.items())
+                raise UserError(f"The processor cannot work with {given}: {one_line(error)[:300]}") from error
+
+    def example(self) -> Observation:
+        """An input that uses all of the processor."""
+        return Observation.ask("Hello")
 
     def lora_layers(self, model: Any) -> list[str]:
         head = model.get_output_embeddings()
@@ -185,4 +209,6 @@ class AutoregressiveAdapter(ModelAdapter):
 
     def load_export(self, path: Path) -> nn.Module:
         self.config = replace(self.config, model=str(path))
+        for cached in ("model_config", "processor", "chat"):
+            vars(self).pop(cached, None)
         return self.create_model()

@@ -28,6 +28,8 @@ def loading(name: str) -> Iterator[None]:
 
 
 def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_remote_code: bool) -> Any:
+    # YAML reads 1e6 as a float, which a number of pixels may not be.
+    options = {k: int(v) if k.endswith("_pixels") and isinstance(v, float) else v for k, v in options.items()}
     with loading(name):
         processor = auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     # transformers ignores an option that it does not know.
