@@ -1,15 +1,17 @@
 """Sampled log-probs equal rescored ones, and both equal what plain transformers gives for that row alone."""
 
 import random
+import sys
 
 import pytest
 import torch
 import transformers
 
 from tests.support import tiny
+from tests.support.ranks import launch
 from tests.support.runs import policy_for
-from vla_rl import Observation, Sampling, Video
-from vla_rl.adapters.autoregressive import head, packed
+from vla_rl import Observation, Sampling, UserError, Video
+from vla_rl.adapters.autoregressive import head, kernels, packed
 from vla_rl.adapters.autoregressive.packed import Packed
 
 VLMS = ["qwen2_5_vl", "qwen3_vl", "idefics3", "llava"]
@@ -71,7 +73,7 @@ def plain_logprobs(folder, seen, ids, temperature):
     return (logits / temperature).log_softmax(-1).gather(1, ids[:, None])[:, 0]
 
 
-@pytest.mark.parametrize("name", tiny.BUILDERS)
+@pytest.mark.parametrize("name", [name for name in tiny.BUILDERS if name != "paligemma"])
 def test_sampled_equals_rescored_equals_plain_transformers(model, model_folder, name):
     policy, seen = end_often(policy_for(*model(name))), observations(name)
     assert isinstance(policy.adapter.path, Packed) == (name in PACKED)
@@ -185,6 +187,49 @@ def test_a_group_s_prompt_and_image_are_processed_once(model, frozen, tower_pass
 def test_a_model_that_hides_its_convolutions_fails_the_trial(model, monkeypatch):
     monkeypatch.setattr("vla_rl.adapters.autoregressive.probe.obstacle_in_config", lambda model: None)
     assert not isinstance(policy_for(*model("lfm2")).adapter.path, Packed)
+
+
+def test_a_reply_is_not_part_of_a_bidirectional_prefix(model, monkeypatch):
+    policy = policy_for(*model("paligemma"))
+    decisions = sample(policy, [Observation.ask("What?", [tiny.picture(0)])])
+    sampled = torch.cat([decision.logprobs for decision in decisions])
+    torch.testing.assert_close(rescore(policy, decisions).logprobs, sampled, atol=1e-4, rtol=0)
+
+    monkeypatch.delattr(type(policy.model), "_update_model_kwargs_for_generation")
+    with pytest.raises(UserError, match="not causal"):
+        policy_for(*model("paligemma"))
+
+
+@pytest.mark.parametrize("name", ["mamba", "falcon", "qwen3_moe"])
+def test_lora_reaches_unusual_linear_layers(model, name):
+    policy = policy_for(*model(name), "lora.rank=2")
+    found = gradients(policy, sample(policy, observations(name)))
+    assert any(gradient.any() for gradient in found.values()) and all("lora_" in name for name in found)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_activation_checkpointing_runs_text_and_vision_layers_again(model, recompute):
+    policy = policy_for(*model("qwen2_5_vl"), "lora.rank=0", f"activation_checkpointing={recompute}")
+    decisions, calls = sample(policy, observations("qwen2_5_vl")[2:3]), []
+    for layer in (policy.model.model.visual.blocks[0].attn, policy.model.get_decoder().layers[0].self_attn):
+        layer.register_forward_hook(lambda *_: calls.append(1))
+    gradients(policy, decisions)
+    assert len(calls) == (4 if recompute else 2)
+
+
+def patch_with_liger(arguments):
+    policy = policy_for(*arguments)
+    names = list(policy.model.state_dict())
+    kernels.use_liger(policy.model)
+    assert {"LigerRMSNorm", "LigerSwiGLUMLP"} <= {module._get_name() for module in policy.model.modules()}
+    assert list(policy.model.state_dict()) == names
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="liger-kernel is for Linux")
+def test_liger_patches_a_lora_qwen_without_renaming_a_weight(model):
+    """Its kernels need a GPU to run. It patches classes for good, so it gets a process of its own."""
+    (outcome,) = launch(1, *model("qwen2_5_vl"), function=patch_with_liger)
+    assert outcome.code == 0, outcome.err
 
 
 def test_a_half_precision_checkpoint_scores_as_it_does_loaded_in_fp32(tmp_path):

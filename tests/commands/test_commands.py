@@ -32,6 +32,21 @@ def test_validate_repeats_what_training_measured_at_each_checkpoint(run):
         assert result["reward_interval"][0] <= result["reward"] <= result["reward_interval"][1]
 
 
+def test_validate_in_bf16_keeps_a_small_lora_update(tmp_path, model):
+    settings = [
+        *model("llama"),
+        "trainer=sft",
+        "lora.rank=4",
+        "optim.lr=2e-5",
+        "steps=10",
+        "batch_size=2",
+        "precision=bf16",
+    ]
+    train(tmp_path, *settings, "validation.every=10", "validation.count=8", "rollout.max_new_tokens=1")
+    (result,) = command("validate", f"run={tmp_path}", "precision=bf16")
+    assert result["loss"] == pytest.approx(rows(tmp_path)[-1]["val/loss"], abs=1e-5)
+
+
 def test_an_sft_run_is_scored_on_every_row_of_a_file_of_questions(run, tmp_path):
     data = write_rows(tmp_path / "test.jsonl", [{"prompt": f"Q{index}", "answer": 1} for index in range(15)])
     (result,) = command("validate", f"run={run}", f"data.path={data}")

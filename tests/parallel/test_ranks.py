@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn import Parameter
 
 from tests.support import tiny
 from tests.support.ranks import LOOPBACK, free_port, launch
@@ -69,20 +70,37 @@ def report_shards(arguments):
     from vla_rl.parallel.world import World
     from vla_rl.trainers.run_folder import RunFolder
 
+    gathered = []
+
+    def count_gathered(module, _):
+        if hasattr(module, "layers"):
+            watched = [layer.mlp for layer in module.layers]
+            for mlp in watched:
+                mlp.register_forward_hook(
+                    lambda *_: gathered.append(sum(type(m.up_proj.weight) is Parameter for m in watched))
+                )
+
     world = World()
     config = assembly.configure(arguments, world)
-    trainer = build_trainer(config, world, RunFolder(assembly.output_of(config)))
+    with torch.nn.modules.module.register_module_forward_pre_hook(count_gathered):
+        trainer = build_trainer(config, world, RunFolder(assembly.output_of(config)))
+    at_start = max(gathered)
     trainer.train_step()
     model, tensors = trainer.weights.model, [one for one in trainer._tensors().values() if one.ndim]
     held = sum(local(one).numel() for one in tensors) / sum(one.numel() for one in tensors)
-    print(json.dumps({"tied": model.lm_head.weight is model.get_input_embeddings().weight, "held": held}), flush=True)
+    tied = model.lm_head.weight is model.get_input_embeddings().weight
+    print(json.dumps({"tied": tied, "held": held, "layers gathered at the start": at_start}), flush=True)
     world.close()
 
 
 def test_fsdp_keeps_half_of_everything_on_each_rank_and_embeddings_tied(tmp_path, model, mixed_rows):
     settings = [*model("qwen2_5_vl"), *mixed_rows, "lora.rank=0", "loss.kl=0.1", "parallel=fsdp", f"output={tmp_path}"]
     for outcome in launch(2, *settings, function=report_shards):
-        assert json.loads(outcome.out) == {"tied": True, "held": pytest.approx(0.5, abs=0.01)}, outcome.err
+        assert json.loads(outcome.out) == {
+            "tied": True,
+            "held": pytest.approx(0.5, abs=0.01),
+            "layers gathered at the start": 1,
+        }, outcome.err
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

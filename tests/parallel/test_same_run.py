@@ -16,6 +16,7 @@ VISION = {
         "trainer.minibatches=2",
     ],
     "LoRA, fewer groups than ranks": ["lora.rank=4", "rollout.groups=1", "loss.kl=0.1", "loss.entropy=0.01"],
+    "LoRA on the tower too": ["lora.rank=4", "adapter.freeze_vision=false", "rollout.groups=2"],
     "plain rows": ["lora.rank=0", "adapter.packing=false", "rollout.groups=3"],
     "SFT": ["lora.rank=0", "trainer=sft", "batch_size=3"],
 }

@@ -118,6 +118,23 @@ def llava():
     return tf.LlavaForConditionalGeneration(config), processor
 
 
+def paligemma():
+    """Its prompt attends in both directions, and it takes no prompt without an image."""
+    words = tokenizer("<image>")
+    words.add_special_tokens({"bos_token": "<|im_start|>"})
+    processor = tf.PaliGemmaProcessor(
+        tf.SiglipImageProcessor(size={"height": 16, "width": 16}, image_seq_length=4), words
+    )
+    config = tf.PaliGemmaConfig(
+        text_config=TEXT | {"model_type": "gemma", "head_dim": 8, "vocab_size": len(processor.tokenizer)},
+        vision_config=VISION
+        | {"model_type": "siglip_vision_model", "image_size": 16, "patch_size": 8, "vision_use_head": False},
+        image_token_index=processor.image_token_id,
+        projection_dim=32,
+    )
+    return tf.PaliGemmaForConditionalGeneration(config), processor
+
+
 GPT = {key: TEXT[key] for key in ("vocab_size", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")}
 BUILDERS = {
     "llama": lambda: _text(tf.LlamaConfig(**TEXT, tie_word_embeddings=True, attention_dropout=0.3)),
@@ -130,6 +147,9 @@ BUILDERS = {
     "granite": lambda: _text(tf.GraniteConfig(**TEXT, logits_scaling=2.0)),
     "bloom": lambda: _text(tf.BloomConfig(**GPT, hidden_size=32, n_layer=2, n_head=4)),
     "lfm2": lambda: _text(tf.Lfm2Config(**TEXT, layer_types=["conv", "full_attention"])),
+    "mamba": lambda: _text(tf.MambaConfig(**GPT, hidden_size=32, num_hidden_layers=2, state_size=4)),
+    "falcon": lambda: _text(tf.FalconConfig(**GPT, hidden_size=32, num_hidden_layers=2, num_attention_heads=4)),
+    "paligemma": paligemma,
     "qwen2_5_vl": qwen2_5_vl,
     "qwen3_vl": qwen3_vl,
     "idefics3": idefics3,
@@ -140,6 +160,7 @@ ADAPTERS = dict.fromkeys(BUILDERS, "causal_lm") | {
     "qwen3_vl": "vlm",
     "idefics3": "vlm",
     "llava": "vlm",
+    "paligemma": "vlm",
 }
 
 

@@ -127,6 +127,15 @@ def test_flat_steps_give_advice_and_refills_have_a_limit(tmp_path):
     assert rows(tmp_path / "run")[-1]["epoch"] == 10 * 3 * 3 / 5
 
 
+def test_a_sampler_that_disagrees_with_the_scorer_is_reported(tmp_path):
+    (tmp_path / "off.py").write_text(
+        "from tests.support.toys import *\nclass Off(Unmask):\n"
+        "    def forward(self, *arguments): return Scores(super().forward(*arguments).logprobs - 0.5)\n"
+    )
+    (outcome,) = launch(1, "train", *DIGITS, f"adapter={tmp_path}/off.py:Off", "steps=3", f"output={tmp_path}/run")
+    assert outcome.err.count("logprob_gap is 0.5.") == 1
+
+
 def test_a_run_in_which_nothing_is_scored_stops(tmp_path):
     (tmp_path / "reward.py").write_text("def none(completions): return [None] * len(completions)")
     assert "No sample got a reward" in refusal(

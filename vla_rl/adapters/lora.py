@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from vla_rl.config.schema import LoraConfig
-from vla_rl.errors import UserError, unknown
+from vla_rl.errors import UserError, one_line, unknown
 
 
 def add_lora(model: nn.Module, layers: Sequence[str], config: LoraConfig) -> None:
@@ -22,7 +22,11 @@ def add_lora(model: nn.Module, layers: Sequence[str], config: LoraConfig) -> Non
         raise UserError("The model has no trainable linear layer to add LoRA to. Set lora.rank=0.")
     # A pattern is matched in full. Names in a list would match as endings, and so could reach frozen layers.
     pattern = "|".join(name.replace(".", r"\.") for name in layers)
-    peft.inject_adapter_in_model(peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=pattern), model)
+    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=pattern)
+    try:
+        peft.inject_adapter_in_model(settings, model)
+    except ValueError as error:
+        raise UserError(f"peft cannot add LoRA: {one_line(error)[:300]} Choose layers with lora.targets.") from error
 
 
 def merge_lora(model: nn.Module) -> None:

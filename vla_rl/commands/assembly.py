@@ -75,7 +75,10 @@ def limited(config: Config, data: DataBackend, tasks: Sequence[Task]) -> Sequenc
 
 
 def load_policy(config: Config, adapter: ModelAdapter, world: World) -> Policy:
-    """For validate and predict: the run's policy, or the model as a run would start with it."""
+    """For validate and predict: the run's policy, or the model as a run would start with it.
+
+    LoRA stays unmerged: in bf16, a small update would be rounded away in the sum.
+    """
     with world.together():
         if config.run:
             model = weights.restore(config, adapter, checkpoints.find_checkpoint("run", config.run))

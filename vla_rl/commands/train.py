@@ -72,7 +72,9 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
     objective = Supervised(adapter.extract_loss) if sft else GRPO(config.loss, config.rollout.max_new_tokens)
     source = (Demonstrations if sft else Rollouts)(config, policy, collector, data.training())
     validation = partial(validate, config, policy, collector, held_out)
-    trainer = Trainer(config, start, source, Learner(config, policy, objective), folder, data.fingerprint(), validation)
+    with world.together():
+        learner = Learner(config, policy, objective)
+    trainer = Trainer(config, start, source, learner, folder, data.fingerprint(), validation)
     if latest:
         trainer.resume(latest)
     count = sum(weight.numel() for weight in policy.trained().values())

@@ -74,7 +74,7 @@ def _plugin_class(kind: str, layer: Layer) -> Any:
 
 
 def _stack(lower: Layer, upper: Layer) -> Layer:
-    """`upper` over `lower`. Choosing another source of tasks, or another preset, drops the settings of the one it replaces."""
+    """`upper` over `lower`. Another source of tasks, or another preset, drops the settings of the one it replaces."""
     stale: set[str] = set()
     old_data, new_data = text_of(lower, "data.name"), text_of(upper, "data.name")
     if _names_a_file(upper):

@@ -38,7 +38,8 @@ def read_table(key: str, place: str, split: str, subset: str | None) -> Table:
     if path.is_file():
         if split != "train":
             raise UserError(
-                f"{place} is a single file, so it has no split '{split}'. Give each split a file of its own: data.path and data.val_path."
+                f"{place} is a single file, so it has no split '{split}'. "
+                "Give each split a file of its own: data.path and data.val_path."
             )
         table = Table(list(_read_file(path)), path.parent)
     elif path.is_dir() or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", place) and not _has_file_suffix(path)):

@@ -87,6 +87,7 @@ class Policy:
         for layer in reversed(_instances(self.model, self.adapter.get_transformer_layer_cls(self.model))):
             self._place(layer, None)
             self._layers.append(fully_shard(layer, mesh=mesh, mp_policy=precision))
+            layer.register_forward_pre_hook(_with_gradient, prepend=True, with_kwargs=True)
         self._place(self._root, None)
         self._root_parameters = [name for name, weight in self.trained().items() if not isinstance(weight, DTensor)]
         fully_shard(self._root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
@@ -142,6 +143,21 @@ class Policy:
 
 def _instances(model: nn.Module, classes: set[type[nn.Module]]) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, tuple(classes))]
+
+
+def _with_gradient(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Make a layer's input need a gradient.
+
+    FSDP reduces a layer at once if it does, and after all the others if not. Ranks must agree on the order, also when
+    only some have an image that went through trained weights.
+    """
+    floats = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor) and one.is_floating_point()]
+    if not (torch.is_grad_enabled() and floats) or floats[0].requires_grad:
+        return args, kwargs
+    # A copy, since the layer may write to its input.
+    plain, tracked = floats[0], floats[0].detach().requires_grad_().clone()
+    args = tuple(tracked if one is plain else one for one in args)
+    return args, {name: tracked if one is plain else one for name, one in kwargs.items()}
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,10 @@ from vla_rl.records import message_text
 # A dash after a word or number, as in "10-12", is no sign.
 NUMBER = re.compile(
     r"""(?: (?<![\w)]) -\$? )?
-        (?: \d+/0*[1-9]\d* (?!\.?\d) | (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)? | (?<![\w.]) \.\d+ )""",
+        (?: \d+/0*[1-9]\d* (?!\.?\d)                                                  # 3/4
+          | (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)?   # 1,234.5 or 2e3
+          | (?<![\w.]) \.\d+ )                                                        # .5
+    """,
     re.VERBOSE,
 )
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
@@ -60,7 +63,7 @@ def _truths(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> lis
     """For each row, the answers that are right: none, one, or those of a list."""
     truths = []
     for pair in zip(answer or solution or [], solution or answer or [], strict=True):
-        truth = next((value for value in pair if value is not None), [])
+        truth: Any = next((value for value in pair if value is not None), [])
         options = truth if isinstance(truth, list) else [truth]
         truths.append([str(one).removesuffix(".0") if isinstance(one, float) else str(one) for one in options])
     return truths

@@ -50,7 +50,8 @@ class Rewards:
             for options in function.needs:
                 if not set(options) & {*columns, *PROVIDED, *FROM_ADAPTERS}:
                     raise UserError(
-                        f"reward={function.name} needs the column {' or '.join(map(repr, options))}, but each part of the data has "
+                        f"reward={function.name} needs the column {' or '.join(map(repr, options))}, but "
+                        f"each part of the data has "
                         f"only {', '.join(columns)}. Add the column, or rename the function's argument."
                     )
 

@@ -65,7 +65,8 @@ class Source(ABC):
                 missing -= len(everyone)
                 skipped += missing
                 if skipped > MAX_SKIPPED_IN_A_STEP + self.size:
-                    raise UserError(f"{skipped} prompts in one step were too long. Raise adapter.max_prompt_tokens.")
+                    with self.world.together():
+                        raise UserError(f"{skipped} prompts in a step were too long. Raise adapter.max_prompt_tokens.")
             rounds += 1
         tally.peak("skipped_rows", skipped)
         tally.peak("epoch", self.stream.drawn / len(self.stream.tasks))

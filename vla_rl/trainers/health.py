@@ -1,7 +1,9 @@
-"""Notices a run that goes on without learning."""
+"""Notices a run that goes on without learning, or learns the wrong thing."""
 
 import logging
 from typing import Any
+
+import torch
 
 from vla_rl.errors import UserError
 
@@ -9,13 +11,15 @@ log = logging.getLogger(__name__)
 
 FLAT_STEPS = 10
 UNSCORED_STEPS = 5
+# A larger logprob_gap than rounding explains, by the compute type.
+LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 2.0}
 
 
 class Health:
     """Reads metrics that are the same on all ranks, so all reach the same verdict."""
 
-    def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
+    def __init__(self, speaks: bool, dtype: torch.dtype) -> None:
+        self._speaks, self._large_gap = speaks, LARGE_GAP[dtype]
         self._flat = self._unscored = 0
 
     def check(self, metrics: dict[str, Any]) -> None:
@@ -25,6 +29,14 @@ class Health:
             raise UserError(
                 f"No sample got a reward in {self._unscored} steps in a row. "
                 "Check why the reward returns None, or why the env fails."
+            )
+        if self._speaks and (gap := metrics["logprob_gap"] or 0) > self._large_gap:
+            self._large_gap = 2 * gap
+            log.warning(
+                "Step %d: logprob_gap is %.3g. The model scores its samples differently from how it drew them, so the "
+                "gradient is off. Check that the adapter's sample and forward compute the same distribution.",
+                metrics["step"],
+                gap,
             )
         if self._speaks and self._flat and self._flat % FLAT_STEPS == 0:
             log.warning(

@@ -75,10 +75,11 @@ class Learner:
         tally.count("skipped_updates", self.world.is_main and not math.isfinite(norm))
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         if self.skipped_in_a_row >= MAX_SKIPPED_UPDATES:
-            raise UserError(
-                f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step {step}. "
-                "Lower optim.lr, set precision=fp32, or check the adapter's forward."
-            )
+            with self.world.together():
+                raise UserError(
+                    f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, up to step {step}. "
+                    "Lower optim.lr, set precision=fp32, or check the adapter's forward."
+                )
         if self.skipped_in_a_row and self.world.is_main:
             log.warning("Step %d: the gradient is not finite, so all ranks skip this update.", step)
 

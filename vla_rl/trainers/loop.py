@@ -43,7 +43,7 @@ class Trainer:
         self.world = self.learner.world
 
     def run(self) -> None:
-        config, health = self.config, Health(self.world.is_main)
+        config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype)
         with self.world.together():
             if self.world.is_main:
                 self.folder.write_config(config)
@@ -58,7 +58,8 @@ class Trainer:
                     metrics |= {f"val/{name}": value for name, value in self._validate().items()}
                 self._log("samples", samples)
                 self._log("metrics", [metrics])
-                health.check(metrics)
+                with self.world.together():
+                    health.check(metrics)
                 if self._is_due(config.save.every):
                     self._save()
                 bar.set_postfix({k: metrics[k] for k in ("reward", "loss") if metrics[k] is not None}, refresh=False)

@@ -95,7 +95,10 @@ class Passes:
                     f"It must be [{expected}]: one value per unit, decision after decision."
                 )
         if torch.is_grad_enabled() and not scores.logprobs.requires_grad:
-            raise UserError(f"{type(self._adapter).__name__}.forward returned logprobs that have no gradient.")
+            raise UserError(
+                f"{type(self._adapter).__name__}.forward returned logprobs that have no gradient. "
+                "They must not be detached, and some trained weight must take part in every sample."
+            )
         return scores
 
     def _splits_a_sample(self, plan: Sequence[Pass | None]) -> bool:

@@ -63,21 +63,21 @@ class Weights:
 
 
 def restore(config: Config, adapter: ModelAdapter, checkpoint: Path) -> nn.Module:
-    """The policy of a checkpoint: whole, on the CPU, in fp32, with LoRA merged."""
+    """The policy of a checkpoint: whole, on the CPU, in fp32, with LoRA as it was trained."""
     weights = Weights.start(config, adapter, checkpoints.run_of(checkpoint))
     weights.check(checkpoint)
     for weight in weights.model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.float()
     checkpoints.load(checkpoint, weights.tensors())
-    if config.lora.rank:
-        merge_lora(weights.model)
     return weights.model
 
 
 def export(config: Config, adapter: ModelAdapter, checkpoint: Path, path: Path) -> None:
     """Write the checkpoint's policy to the folder `path`, in its ecosystem's format."""
     model = restore(config, adapter, checkpoint)
+    if config.lora.rank:
+        merge_lora(model)
     scratch = atomic.begin_folder(path)
     adapter.export(model, scratch)
     (scratch / EXPORTED_STEP).write_text(str(checkpoints.read_state(checkpoint)["step"]))

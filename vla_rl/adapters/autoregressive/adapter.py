@@ -107,8 +107,13 @@ class AutoregressiveAdapter(ModelAdapter):
 
     def lora_layers(self, model: Any) -> list[str]:
         head = model.get_output_embeddings()
-        # Exactly these types: a subclass, such as a router of experts, has a forward of its own.
-        return [name for name, one in model.named_modules() if type(one) in (nn.Linear, Conv1D) and one is not head]
+        return [
+            name
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+            # A router of experts returns more than a product, and Mamba's kernels read its out_proj directly.
+            if "Router" not in type(layer).__name__ and not name.endswith(("mixer.out_proj", "mamba.out_proj"))
+        ]
 
     def get_transformer_layer_cls(self, model: Any) -> set[type[nn.Module]]:
         """The decoder's layers. The vision tower is left to the root, because not every rank has an image."""
@@ -131,6 +136,11 @@ class AutoregressiveAdapter(ModelAdapter):
         if obstacle:
             model.config.get_text_config()._attn_implementation_internal = own
             self.path = Rows(self.device)
+            if probe.sees_the_future(model, self.path, self.tokenize(self.example()), self.vocabulary, self.dtype):
+                raise UserError(
+                    f"adapter.model={self.config.model} is not causal: a token's log-prob depends on later tokens. "
+                    "Choose a model that writes from left to right."
+                )
             log.info("Using plain rows with %s attention, which is slower, because %s.", own, obstacle)
         else:
             log.info("Packing each group, with SDPA by blocks. Other attention: %s.", own)
@@ -142,7 +152,10 @@ class AutoregressiveAdapter(ModelAdapter):
         model.config.get_text_config()._attn_implementation_internal = attention.NAME
         frozen = not any(weight.requires_grad for weight in vision_parameters(model))
         self.path = Packed(self.device, frozen)
-        prompts = [self.tokenize(observation) for observation in self.trial_observations()]
+        try:
+            prompts = [self.tokenize(observation) for observation in self.trial_observations()]
+        except UserError as error:
+            return f"it cannot be tried out ({error})"
         return probe.obstacle_in_trial(model, self.path, prompts, self.vocabulary, self.dtype)
 
     def trial_observations(self) -> list[Observation]:

@@ -1,4 +1,4 @@
-"""Finds out whether a model can take the fast path, by trying it beside the plain one."""
+"""Finds out whether a model can take the fast path, by trying it beside the plain one, and that it is causal."""
 
 import inspect
 from collections.abc import Sequence
@@ -60,3 +60,12 @@ def obstacle_in_trial(
     if (fast[:, 0].flatten() - plain).abs().max() > between_paths:
         return "a packed row scores differently from a plain one"
     return None
+
+
+def sees_the_future(model: Any, rows: Rows, prompt: Prompt, vocabulary: Vocabulary, dtype: torch.dtype) -> bool:
+    """Whether a reply's first tokens score differently when its later ones change."""
+    ids = prompt.ids[-1:].repeat(6)
+    other = torch.cat([ids[:2], torch.arange(40, 44)])
+    replies = [Tokens(tokens, torch.full_like(ids, ANYTHING)) for tokens in (ids, other)]
+    first, second = rows.score(model, [prompt] * 2, replies, vocabulary).logprobs.view(2, -1)[:, :2]
+    return bool((first - second).abs().max() > TOLERANCE[dtype][0])

@@ -27,7 +27,9 @@ class Rows:
         logits = []
         for prompt, reply in zip(prompts, replies, strict=True):
             only_scored = {"logits_to_keep": len(reply.ids)} if trims else {}
-            output = model(**prompt.inputs(self.device, reply.ids[:-1]), use_cache=False, **only_scored)
+            output = model(
+                **_followed_by(model, prompt, reply.ids[:-1]).inputs(self.device), use_cache=False, **only_scored
+            )
             logits.append(output.logits[0, -len(reply.ids) :])
         return score_tokens(lambda chunk: chunk, torch.cat(logits), replies, vocabulary)
 
@@ -62,3 +64,13 @@ class Rows:
             stopping_criteria=StoppingCriteriaList([finished]),
             synced_gpus=False,
         )
+
+
+def _followed_by(model: Any, prompt: Prompt, ids: Tensor) -> Prompt:
+    """The prompt and a reply, whose tokens are marked as `generate` would mark them.
+
+    PaliGemma, for one, lets the tokens that are marked like its prompt see each other in both directions.
+    """
+    marks = model._update_model_kwargs_for_generation({}, {name: row[None] for name, row in prompt.per_token.items()})
+    per_token = {name: torch.cat([row, marks[name][0, -1:].expand(len(ids))]) for name, row in prompt.per_token.items()}
+    return Prompt(torch.cat([prompt.ids, ids]), per_token, prompt.media)

@@ -29,13 +29,9 @@ class Prompt:
     features: dict[str, Any] | None = None
     """What a frozen vision tower made of `media`. It serves the sampler, the reference and every epoch."""
 
-    def inputs(self, device: torch.device, reply: Tensor | None = None) -> dict[str, Any]:
-        """The model's keyword arguments for a batch of one: this prompt, followed by the ids in `reply`."""
-        reply = self.ids[:0] if reply is None else reply
-        ids = torch.cat([self.ids, reply])
-        rows = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        # Each reply token is marked as the prompt's last one, which is text. `generate` does the same.
-        rows |= {name: torch.cat([row, row[-1:].expand(len(reply))]) for name, row in self.per_token.items()}
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        """The model's keyword arguments for a batch of one."""
+        rows = {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids), **self.per_token}
         inputs = {name: row[None] for name, row in rows.items()} | self.media
         return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
