@@ -1,5 +1,7 @@
 """An adapter's model on its device, alone or under DDP or FSDP2, behind three calls: infer, score and backward."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -82,6 +84,7 @@ class Policy:
 
     def _shard(self) -> None:
         """One layer at a time, so that a model mapped from its files is never in memory as a whole."""
+        _return_freed_memory()
         mesh = DeviceMesh.from_group(self.world.group, self.world.device.type)
         precision = MixedPrecisionPolicy(self.adapter.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for layer in reversed(_instances(self.model, self.adapter.get_transformer_layer_cls(self.model))):
@@ -143,6 +146,13 @@ class Policy:
 
 def _instances(model: nn.Module, classes: set[type[nn.Module]]) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, tuple(classes))]
+
+
+def _return_freed_memory() -> None:
+    """Have glibc unmap large blocks once freed. It would keep each layer's, which add up to the whole model."""
+    if platform.libc_ver()[0] == "glibc":
+        m_mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
 
 
 def _with_gradient(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
