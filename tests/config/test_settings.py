@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.runs import TOYS, refusal
 from vla_rl.config import reference
+from vla_rl.config.checks import check_training
 from vla_rl.config.layers import recipes
-from vla_rl.config.loading import check_training, load_config
+from vla_rl.config.loading import load_config
 from vla_rl.config.saved import to_yaml
 
 

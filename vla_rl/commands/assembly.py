@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.config.loading import EVERYTHING, load_config
-from vla_rl.config.schema import Config
+from vla_rl.config.loading import load_config
+from vla_rl.config.schema import EVERYTHING, Config
 from vla_rl.data_backends.base import DataBackend
 from vla_rl.data_backends.starts import EnvStarts
 from vla_rl.errors import UserError

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.commands import assembly
-from vla_rl.config.loading import check_training, load_config
+from vla_rl.config.checks import check_training
+from vla_rl.config.loading import load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, blaming
 from vla_rl.parallel.policy import Policy

@@ -21,7 +21,7 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
         if not (tasks := data.held_out()):
             log.info("The data has no held-out part, so its own rows are scored, trained on or not.")
             tasks = data.training()
-        if not (config.reward or config.env.name or tasks[0].demonstrations):
+        if not (collector.can_reward or tasks[0].demonstrations):
             raise UserError("There is nothing to score: set reward=, or give rows with a completion.")
     policy = assembly.load_policy(config, adapter, world)
     return [validate(config, policy, collector, assembly.limited(config, data, tasks))]

@@ -106,3 +106,7 @@ def find_config(name: str) -> Path:
     if name not in recipes():
         raise unknown("config file or recipe", name, recipes())
     return recipes()[name]
+
+
+def section_of(key: str) -> str:
+    return key.partition(".")[0]

@@ -4,6 +4,11 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+PLUGINS = ("adapter", "data", "env")
+"""The sections whose keys depend on the class that they name."""
+EVERYTHING = (*PLUGINS, "reward")
+"""The settings that can name code."""
+
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
     """A dataclass field.

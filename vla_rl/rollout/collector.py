@@ -40,6 +40,10 @@ class Collector:
     rewards: Rewards | None = None
     make_env: Callable[[], Env] | None = None
 
+    @property
+    def can_reward(self) -> bool:
+        return bool(self.rewards or self.make_env)
+
     def act(self, model: nn.Module, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int) -> list[Group]:
         """`size` episodes of each task, by its draw. A task whose prompt is too long gets no group."""
         groups = [Group(task, draw, [Episode() for _ in range(size)]) for draw, task in tasks.items()]

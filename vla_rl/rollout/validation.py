@@ -29,45 +29,48 @@ def validation_sampling(config: Config) -> Sampling:
 def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequence[Task]) -> dict[str, Any]:
     """One episode per task, each task counted once over all ranks. Every rank gets the result."""
     world, tally = policy.world, Tally()
-    outcomes: dict[str, list[float]] = {"reward": [], "success": []}
-    acts = bool(collector.rewards or collector.make_env)
     mine = world.share(range(len(tasks)))
 
-    def run(model: nn.Module) -> None:
+    def run(model: nn.Module) -> list[tuple[float | None, bool | None]]:
+        outcomes = []
         with tqdm(total=len(mine), desc="validate", leave=False, disable=None if world.is_main else True) as bar:
             for start in range(0, len(mine), collector.batch):
                 some = {index: tasks[index] for index in mine[start : start + collector.batch]}
-                groups = []
-                if config.trainer.name == "sft" or not acts:
-                    taught = {index: task for index, task in some.items() if task.demonstrations or not acts}
-                    groups = collector.demonstrate(taught, SEED)
-                    _count_loss(policy, model, groups, config.micro_batch, tally)
-                if acts:
-                    groups = collector.act(model, some, 1, validation_sampling(config), SEED)
-                    collector.reward(groups)
-                for group in groups:
-                    (episode,) = group.episodes
-                    if acts:
-                        count_episodes(group, tally)
-                    for name, values in outcomes.items():
-                        values += [] if getattr(episode, name) is None else [float(getattr(episode, name))]
-                    for name, value in policy.adapter.evaluate(model, group.task, episode.decisions).items():
-                        tally.mean(name, value)
-                tally.count("count", len(groups))
+                groups = _score(config, policy, collector, model, some, tally)
+                outcomes += [(group.episodes[0].reward, group.episodes[0].success) for group in groups]
                 bar.update(len(some))
+        return outcomes
 
-    policy.infer(run)
-    result: dict[str, Any] = Tally.merge(world.gather(tally))
-    result["count"] = int(result.get("count", 0))
-    result["skipped_rows"] = len(tasks) - result["count"]
-    result.pop("tokens", None)
-    if not result["count"]:
+    outcomes = [outcome for part in world.gather(policy.infer(run)) for outcome in part]
+    if not outcomes:
         raise UserError("Every held-out prompt was too long. Raise adapter.max_prompt_tokens.")
-    for name, values in outcomes.items():
-        if values := [value for part in world.gather(values) for value in part]:
-            result[f"{name}_interval"] = interval(values)
-    first = {"reward": None} if acts else {}
-    return first | {name: result[name] for name in ("reward", "reward_interval", "count") if name in result} | result
+    result: dict[str, Any] = {"reward": None} if collector.can_reward else {}
+    for name, column in zip(("reward", "success"), zip(*outcomes, strict=True), strict=True):
+        if values := [float(value) for value in column if value is not None]:
+            result |= {name: statistics.fmean(values), f"{name}_interval": interval(values)}
+    result |= {"count": len(outcomes), "skipped_rows": len(tasks) - len(outcomes)}
+    figures = Tally.merge(world.gather(tally))
+    return result | {name: value for name, value in figures.items() if name not in result}
+
+
+def _score(
+    config: Config, policy: Policy, collector: Collector, model: nn.Module, tasks: dict[int, Task], tally: Tally
+) -> list[Group]:
+    """The policy's episodes where they can be rewarded, and otherwise the demonstrations. SFT gets the loss too."""
+    groups = []
+    if config.trainer.name == "sft" or not collector.can_reward:
+        taught = {index: task for index, task in tasks.items() if task.demonstrations or not collector.can_reward}
+        groups = collector.demonstrate(taught, SEED)
+        _count_loss(policy, model, groups, config.micro_batch, tally)
+    if collector.can_reward:
+        groups = collector.act(model, tasks, 1, validation_sampling(config), SEED)
+        collector.reward(groups)
+        for group in groups:
+            count_episodes(group, tally)
+    for group in groups:
+        for name, value in policy.adapter.evaluate(model, group.task, group.episodes[0].decisions).items():
+            tally.mean(name, value)
+    return groups
 
 
 def _count_loss(policy: Policy, model: nn.Module, groups: Sequence[Group], micro_batch: int, tally: Tally) -> None:

@@ -18,14 +18,8 @@ class Passes:
     """Every rank makes the same number of passes. One with fewer of its own repeats a spare decision at no weight."""
 
     def __init__(self, policy: Policy, units: Units, spare: Decision | None, micro_batch: int, tally: Tally) -> None:
-        self._policy, self._units, self._spare, self._micro_batch, self._tally = (
-            policy,
-            units,
-            spare,
-            micro_batch,
-            tally,
-        )
-        self._adapter, self._world = policy.adapter, policy.world
+        self._policy, self._adapter, self._world = policy, policy.adapter, policy.world
+        self._units, self._spare, self._micro_batch, self._tally = units, spare, micro_batch, tally
 
     def score(self, rows: Sequence[int], into: Tensor) -> None:
         """Write the log-probs of these decisions into their places, without gradients."""

@@ -1,0 +1,38 @@
+"""Checks across settings."""
+
+from vla_rl.config.schema import Config
+from vla_rl.errors import UserError
+from vla_rl.plugins import BUILT_IN
+
+
+def check_training(config: Config) -> None:
+    """Refuse settings that are each valid but cannot train together."""
+    rollout, loss, optim = config.rollout, config.loss, config.optim
+    sft = config.trainer.name == "sft"
+    size_key, size = ("batch_size", config.batch_size) if sft else ("rollout.groups", rollout.groups)
+    mistakes = {
+        "run= is for validate, predict and export. Use output= to continue a run, or init= to start from one.": (
+            config.run
+        ),
+        "prompt=, image= and video= are for predict. Train on a file with data.path=.": (
+            config.prompt is not None or config.image or config.video
+        ),
+        "trainer=sft needs demonstrations: give data.path= in place of env=.": sft and config.env.name,
+        "trainer=sft has no KL or entropy term. Remove loss.kl and loss.entropy.": sft and (loss.kl or loss.entropy),
+        f"Choose a reward: reward= takes {', '.join(BUILT_IN['reward'])} or file.py:function.": (
+            config.data.name and not (sft or config.reward)
+        ),
+        f"trainer.minibatches={config.trainer.minibatches} must not exceed {size_key}={size}.": (
+            config.trainer.minibatches > size
+        ),
+        "rollout.min_new_tokens must not exceed rollout.max_new_tokens.": (
+            rollout.min_new_tokens > rollout.max_new_tokens
+        ),
+        "rollout.top_k=1 makes all samples of a group equal. Use 0, or 2 and more.": rollout.top_k == 1,
+        "loss.kl_target needs a starting coefficient: set loss.kl above 0.": loss.kl_target and not loss.kl,
+        "lora.targets needs lora.rank above 0.": config.lora.targets and not config.lora.rank,
+        "optim.decay_steps must exceed optim.warmup_steps.": 0 < optim.decay_steps <= optim.warmup_steps,
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise UserError(message)

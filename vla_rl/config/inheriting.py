@@ -1,0 +1,47 @@
+"""What a command takes over from a saved run."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from vla_rl.config.layers import Layer, Value, section_of, text_of
+from vla_rl.config.rewards import reward_weights
+from vla_rl.config.saved import read_saved
+from vla_rl.config.schema import EVERYTHING, PLUGINS, Config
+from vla_rl.errors import UserError
+from vla_rl.plugins import names_code
+
+ABOUT_ITS_DATA = {"data.split", "data.subset", "data.val_path", "data.val_split", "data.holdout", "validation.count"}
+
+
+def saved_settings(early: Config) -> Layer:
+    """Those of the run that `run=` or `init=` names, if either is set."""
+    if early.run or not early.init:
+        return read_saved("run", early.run) if early.run else {}
+    # A run holds its own copy of its starting weights, so it continues without the run that it started from.
+    output = Path(early.output or "").expanduser()
+    orphaned = early.output and (output / "init").is_dir() and not Path(early.init).expanduser().exists()
+    return read_saved("output", output) if orphaned else read_saved("init", early.init)
+
+
+def inherited(saved: Layer, early: Config, given: Layer, uses: Collection[str]) -> Layer:
+    """What `run=` brings, which is nearly everything, or what `init=` brings, which is the adapter."""
+    if early.run:
+        unused = {*EVERYTHING, "output", "device", "precision"} - set(uses)
+        if text_of(given, "data.path"):
+            unused |= ABOUT_ITS_DATA
+        return {key: value for key, value in saved.items() if not {key, section_of(key)} & unused}
+    name, saved_name = text_of(given, "adapter.name"), text_of(saved, "adapter.name") or ""
+    if name and Path(name).name != Path(saved_name).name:
+        return {key: value for key, value in saved.items() if key == "adapter.model"}
+    return {key: value for key, value in saved.items() if section_of(key) == "adapter"}
+
+
+def refuse_saved_code(saved: Layer) -> None:
+    names = [(kind, text_of(saved, f"{kind}.name") or "") for kind in PLUGINS]
+    names += [("reward", name) for name in reward_weights(saved.get("reward", Value(None)).parsed)]
+    code = [f"{kind}={name}" for kind, name in names if names_code(name)]
+    code += [f"{key}=true" for key, value in saved.items() if key.endswith(".trust_remote_code") and value.parsed]
+    if code:
+        raise UserError(
+            f"The saved run would run code: {', '.join(code)}. If you trust it, type that again or add trust_code=true."
+        )
