@@ -1,0 +1,6 @@
+"""LeRobot datasets, read and written without the lerobot package."""
+
+from vla_rl.data_backends.lerobot.backend import LeRobotConfig, LeRobotData
+from vla_rl.data_backends.lerobot.writer import LeRobotWriter
+
+__all__ = ["LeRobotConfig", "LeRobotData", "LeRobotWriter"]

@@ -1,0 +1,116 @@
+"""Where a dataset's files are: in a folder, or on the Hub until they are asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+
+from vla_rl.errors import UserError, one_line
+
+METADATA = ["meta/info.json", "meta/episodes.jsonl", "meta/episodes/*", "meta/tasks.jsonl", "meta/tasks.parquet"]
+
+Places = Sequence[str]
+"""Where one file may be, relative to the dataset's folder, the likeliest first."""
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def find(self, places: Places) -> Path | None:
+        return next((path for place in places if (path := self.root / place).is_file()), None)
+
+    def find_each(self, files: Sequence[Places]) -> list[Path | None]:
+        return [self.find(places) for places in files]
+
+    def has_any(self, files: Iterable[Places]) -> bool:
+        return any(self.find(places) for places in files)
+
+
+class HubFolder(Folder):
+    """One commit in the Hub's cache. It starts with the metadata alone, and `find` downloads the rest."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        import huggingface_hub
+
+        self._repository = repository
+        with self._downloading("the metadata"):
+            root = huggingface_hub.snapshot_download(
+                repository, repo_type="dataset", revision=revision, allow_patterns=METADATA
+            )
+        super().__init__(Path(root))
+
+    def find(self, places: Places) -> Path | None:
+        return super().find(places) or next(filter(None, map(self._download, places)), None)
+
+    def find_each(self, files: Sequence[Places]) -> list[Path | None]:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(self.find, files))
+
+    def has_any(self, files: Iterable[Places]) -> bool:
+        # Each miss is a request, and a dataset may have a hundred thousand episodes.
+        return super().has_any(islice(files, 8))
+
+    def _download(self, place: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        with self._downloading(place):
+            try:
+                # The cache names a folder for its commit, so a push during the download cannot mix two versions.
+                path = huggingface_hub.hf_hub_download(
+                    self._repository, place, repo_type="dataset", revision=self.root.name
+                )
+            except RemoteEntryNotFoundError:
+                return None
+        return Path(path)
+
+    @contextmanager
+    def _downloading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The Hub's client and its two transports share no narrower base class.
+            raise UserError(
+                f"data.path={self._repository} is not a folder here, and downloading {what} from the Hub failed. "
+                f"Check the name, data.revision, the network and your login. Cause: {one_line(error)[:400]}"
+            ) from error
+
+
+def open_folder(place: str, revision: str | None) -> Folder:
+    path = Path(place).expanduser()
+    if path.is_dir():
+        if revision:
+            raise UserError(f"data.revision applies to Hub datasets, and {place} is a folder. Remove it.")
+        return Folder(path.absolute())
+    if path.exists():
+        raise UserError(f"data.path={place} is a file. Give the dataset's folder, the one that holds meta/info.json.")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", place):
+        raise UserError(f"data.path={place}: there is no such folder. Check the path; a Hub id is owner/name.")
+    return HubFolder(place, revision)
+
+
+def refuse_pointer(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {one_line(error)}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in the dataset.")
+
+
+@contextmanager
+def open_table(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
+    refuse_pointer(path)
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole Parquet file. Download or copy it again. Cause: {one_line(error)}"
+        ) from error
