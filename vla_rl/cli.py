@@ -16,10 +16,11 @@ from vla_rl.errors import UserError, unknown
 from vla_rl.plugins import anchored, load_plugin
 
 COMMANDS = {
-    "demo": "A short run on a real model, with held-out reward before and after.",
+    "demo": "Record a robot, run SFT and GRPO, and print held-out success before and after.",
     "train": "Start a run, or continue it. Also: torchrun -m vla_rl.train",
     "validate": "Score a run or a model on held-out tasks.",
     "predict": "Print the output for prompt= (with image=), or for each row of data.path=.",
+    "record": "Write the episodes of an env's expert, or of run=, to output= as a LeRobot dataset.",
     "export": "Write run= to output= as a folder for plain transformers.",
 }
 
@@ -89,4 +90,4 @@ def _help(settings: Sequence[str]) -> str:
                 f"{kind}={name}:",
                 reference.help_text(load_plugin(kind, anchored(name)).Config(), f"{kind}."),
             ]
-    return "\n".join([*lines, "", "Add adapter=NAME or data=NAME to --help to see their own settings."])
+    return "\n".join([*lines, "", "Add adapter=NAME, data=NAME or env=NAME to --help to see their own settings."])

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -16,13 +17,21 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "causal_lm": "vla_rl.adapters.causal_lm:CausalLMAdapter",
         "vlm": "vla_rl.adapters.vlm:VLMAdapter",
         "qwen2_5_vl": "vla_rl.adapters.qwen2_5_vl:Qwen25VLAdapter",
+        "action_tokens": "vla_rl.adapters.action_tokens:ActionTokensAdapter",
+        "flow": "vla_rl.adapters.flow:FlowAdapter",
+        "pi0": "vla_rl.adapters.pi0:PI0Adapter",
     },
     "data": {
         "prompts": "vla_rl.data_backends.prompts:PromptData",
+        "lerobot": "vla_rl.data_backends.lerobot:LeRobotData",
+        "mix": "vla_rl.data_backends.mix:Mix",
         "largest": "vla_rl.data_backends.generated:Largest",
         "count": "vla_rl.data_backends.generated:Count",
     },
-    "env": {},
+    "env": {
+        "tabletop": "vla_rl.envs.tabletop:Tabletop",
+        "metaworld": "vla_rl.envs.metaworld:MetaWorld",
+    },
     "reward": {
         "exact_match": "vla_rl.rewards.answers:exact_match",
         "number": "vla_rl.rewards.answers:number",
@@ -30,6 +39,12 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "box_iou": "vla_rl.rewards.boxes:box_iou",
     },
 }
+GYMNASIUM = "vla_rl.envs.gym:Gym"
+
+
+def is_gymnasium_id(name: str) -> bool:
+    """Such as `Pendulum-v1`, or `package:namespace/Name-v0` for one that a package registers."""
+    return bool(re.search(r"-v\d+$", name))
 
 
 def names_code(name: str) -> bool:
@@ -44,7 +59,16 @@ def anchored(name: str) -> str:
 
 
 def load_plugin(kind: str, name: str) -> Any:
-    """The object that `kind=name` stands for. Entry points are in the group `vla_rl.<kind>`."""
+    """The object that `kind=name` stands for. For a Gymnasium id or class, that is the env that wraps it."""
+    if kind == "env" and is_gymnasium_id(name):
+        return load_target(kind, GYMNASIUM)
+    found = load_target(kind, name)
+    is_gymnasium = any(base.__module__ == "gymnasium.core" for base in getattr(found, "__mro__", ()))
+    return load_target(kind, GYMNASIUM) if kind == "env" and is_gymnasium else found
+
+
+def load_target(kind: str, name: str) -> Any:
+    """Entry points are in the group `vla_rl.<kind>`."""
     target = name if names_code(name) else BUILT_IN[kind].get(name) or _entry_point(kind, name)
     place, _, attribute = target.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
@@ -63,6 +87,7 @@ def _entry_point(kind: str, name: str) -> str:
     installed = {point.name: point.value for point in importlib.metadata.entry_points(group=f"vla_rl.{kind}")}
     if name not in installed:
         hint = " For your own, write file.py:name or package.module:name."
+        hint += " A Gymnasium id needs its version, as in Pendulum-v1." if kind == "env" else ""
         raise unknown(kind, name, [*BUILT_IN[kind], *installed], hint)
     return installed[name]
 

@@ -20,6 +20,7 @@ Message = dict[str, Any]
 """`{"role": ..., "content": ...}`. Content is text, or a list of parts whose `type` is text, image or video."""
 
 Action = str | np.ndarray
+"""Text, one action [dimensions], or a chunk [steps, dimensions]. Arrays are in the robot's own units."""
 
 ALL_UNITS = slice(None)
 
@@ -46,12 +47,16 @@ class Observation:
     images: list[Image] = field(default_factory=list)
     videos: list[Video] = field(default_factory=list)
     state: np.ndarray | None = None
+    robot: str | None = None
+    """Whose state and cameras these are. It matters to a policy that knows several robots."""
 
     @classmethod
-    def ask(cls, text: str, images: Sequence[Image] = ()) -> Observation:
+    def ask(
+        cls, text: str, images: Sequence[Image] = (), state: np.ndarray | None = None, robot: str | None = None
+    ) -> Observation:
         """One user turn, with the images before the text."""
         parts = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        return cls([{"role": "user", "content": parts}], list(images))
+        return cls([{"role": "user", "content": parts}], list(images), state=state, robot=robot)
 
     @property
     def text(self) -> str:
@@ -62,7 +67,7 @@ class Observation:
         """Equal in content, pixels included."""
         same_media = self.images == other.images and self.videos == other.videos
         same_state = np.array_equal(np.asarray(self.state), np.asarray(other.state))
-        return self.messages == other.messages and same_media and same_state
+        return self.messages == other.messages and self.robot == other.robot and same_media and same_state
 
 
 def message_text(message: Message) -> str:
@@ -80,9 +85,45 @@ class Task:
     columns: dict[str, Any] = field(default_factory=dict)
     """Passed to reward functions by name."""
     demonstrations: list[tuple[Observation, Action]] = field(default_factory=list)
-    """What SFT trains on: one pair for each recorded turn."""
+    """What SFT trains on: one pair for each recorded turn. A robot's action is all the rest of its episode."""
     seed: int = 0
     """Passed to `Env.reset`."""
+    label: str = ""
+    """The dataset, or the kind of task in an env. Loss and success are also reported by label."""
+
+
+class Recording(NamedTuple):
+    """The numbers of one recorded episode."""
+
+    states: np.ndarray
+    """[frames, state dimensions], which may be none."""
+    actions: np.ndarray
+    """[frames, action dimensions]"""
+
+
+@dataclass
+class Robot:
+    """What a dataset or an env says about its robot. Dimensions that have no names are called "0", "1", ..."""
+
+    name: str
+    source: str
+    """How messages refer to the dataset or env, such as `data.path=demos`."""
+    actions: Sequence[str]
+    states: Sequence[str]
+    cameras: Sequence[str]
+    recordings: Sequence[Recording] = ()
+    """A dataset's training episodes."""
+    limits: tuple[np.ndarray, np.ndarray] | None = None
+    """An env's lowest and highest action."""
+    fps: float | None = None
+
+
+class Step(NamedTuple):
+    """One step of an env, as it is recorded."""
+
+    observation: Observation
+    action: Action
+    reward: float
 
 
 @dataclass(frozen=True)
@@ -149,6 +190,10 @@ class Episode:
     """Why the env failed, if it did."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Extra columns for samples.jsonl."""
+    frames: list[Image] = field(default_factory=list)
+    """One per step, if the episode was filmed."""
+    steps: list[Step] = field(default_factory=list)
+    """Kept only if the episode was recorded."""
 
     @property
     def units(self) -> int:

@@ -124,8 +124,9 @@ class Unmask(ModelAdapter):
         chosen = logprobs.gather(1, torch.cat([one.data[units] for one in decisions])[:, None])[:, 0]
         return Scores(chosen, -(logprobs.exp() * logprobs).sum(-1), {"confidence": chosen.exp()})
 
-    def evaluate(self, model, task, decisions):
-        return {"first_digit_of_3": float(decisions[0].action[0])} if task.observation.text == "3" else {}
+    def evaluate(self, model, groups):
+        firsts = [(group.task.observation.text, group.episodes[0].decisions[0].action[0]) for group in groups]
+        return [{"first_digit_of_3": float(digit)} if asked == "3" else {} for asked, digit in firsts]
 
     def predict(self, model, prompts, sampling):
         return [{"digits": decision.data} for decision in self.sample(model, prompts, sampling)]
@@ -210,6 +211,7 @@ class Reach(Env):
     """Move towards the origin, in an episode of 2 or 9 steps."""
 
     Config = ReachConfig
+    in_process = True
 
     def reset(self, seed):
         self.place, self.left = np.random.default_rng(seed).uniform(-1, 1, 2), 2 if seed % 2 else 9
@@ -225,6 +227,8 @@ class Reach(Env):
 
 class Talk(Env):
     """A conversation of two turns."""
+
+    in_process = True
 
     def reset(self, seed):
         self.messages = Observation.ask(f"Start {seed % 7}").messages

@@ -1,7 +1,7 @@
 """The interface between a model and everything else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vla_rl.config.schema import AdapterConfig
 from vla_rl.errors import UserError
-from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores, Task
+from vla_rl.records import Action, Decision, Group, Observation, Pass, Robot, Sampling, Scores, Task
 
 
 class ModelAdapter(ABC):
@@ -28,6 +28,8 @@ class ModelAdapter(ABC):
     """The dataclass behind `adapter.*`."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Other settings whose defaults this adapter changes, such as `{"lora.rank": 16}`."""
+    reads: ClassVar[str] = "prompts"
+    """The backend for a `data.path` that does not show its own kind, such as a Hub id."""
 
     def __init__(self, config: Any, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.config = config
@@ -35,8 +37,21 @@ class ModelAdapter(ABC):
         """Where the model runs."""
         self.dtype = dtype
         """What it computes in. Below fp32, calls run under autocast."""
+        self.fitted: dict[str, Any] = {}
+        """What `fit` took from the data, as plain JSON. A checkpoint holds it, and puts it back before `fit`."""
+
+    @classmethod
+    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`defaults`, where they depend on the settings that were given, by dotted key."""
+        return cls.defaults
 
     # Building the model
+
+    def fit(self, robots: Sequence[Robot]) -> None:  # noqa: B027
+        """Meet the robots of the data or env: take sizes and statistics from new ones, and check known ones.
+
+        Called before `create_model`, or after `load_export`.
+        """
 
     @cached_property
     def processor(self) -> Any:
@@ -59,6 +74,10 @@ class ModelAdapter(ABC):
     def lora_layers(self, model: nn.Module) -> list[str]:
         """Names of the layers that may get LoRA."""
         return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+
+    def new_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """Those that LoRA leaves to be trained in full, such as a new head's."""
+        return []
 
     def get_transformer_layer_cls(self, model: nn.Module) -> set[type[nn.Module]]:
         """Classes whose instances FSDP gathers one at a time. Every `forward` must call each instance exactly once.
@@ -108,6 +127,10 @@ class ModelAdapter(ABC):
                     passes.append(rows)
         return [Pass(rows) for rows in passes]
 
+    def shorten(self, decision: Decision, steps: int) -> Decision:
+        """The episode ended after `steps` actions of this chunk. Drop the units that were not carried out."""
+        return decision
+
     def reward_columns(self, prompt: Any) -> dict[str, Any]:
         """Facts about an encoded prompt that reward functions may ask for by name."""
         return {}
@@ -124,9 +147,12 @@ class ModelAdapter(ABC):
 
     # Validation, prediction and export
 
-    def evaluate(self, model: nn.Module, task: Task, decisions: Sequence[Decision]) -> dict[str, float]:
-        """Figures of the adapter's own for one held-out task. Validation reports the mean of each."""
-        return {}
+    def evaluate(self, model: nn.Module, groups: Sequence[Group]) -> list[dict[str, float]]:
+        """Figures of the adapter's own for each held-out task, a group of one. Validation reports their means."""
+        return [{} for _ in groups]
+
+    def illustrate(self, model: nn.Module, trajectory: Sequence[Task], path: Path) -> None:  # noqa: B027
+        """Draw how the policy does on a recorded episode, into the PNG file `path`."""
 
     def predict(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[dict[str, Any]]:
         """One object per prompt for `predict` to print. Arrays and tensors become lists."""

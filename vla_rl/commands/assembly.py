@@ -1,7 +1,7 @@
 """Builds the parts that the settings name. What is quick to check comes before the model."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,11 +11,12 @@ from vla_rl.config.loading import load_config
 from vla_rl.config.schema import EVERYTHING, Config
 from vla_rl.data_backends.base import DataBackend
 from vla_rl.data_backends.starts import EnvStarts
+from vla_rl.envs.pool import EnvPool
 from vla_rl.errors import UserError
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.world import World
 from vla_rl.plugins import load_plugin
-from vla_rl.records import Task
+from vla_rl.records import Robot, Task
 from vla_rl.rewards.calling import Rewards
 from vla_rl.rollout.collector import Collector
 from vla_rl.trainers import checkpoints, weights
@@ -63,29 +64,34 @@ def make_collector(config: Config, adapter: ModelAdapter, data: DataBackend) -> 
     if config.env.name:
         if config.reward:
             raise UserError("An env gives its own rewards. Remove reward=.")
-        return Collector(
-            adapter, config.rollout.batch, make_env=partial(load_plugin("env", config.env.name), config.env)
-        )
+        return Collector(adapter, config.rollout.batch, envs=EnvPool(config.env))
     rewards = Rewards(config.reward, data.columns(), config.steps) if config.reward else None
     return Collector(adapter, config.rollout.batch, rewards)
 
 
+def robots_of(data: DataBackend, collector: Collector) -> Sequence[Robot]:
+    return collector.envs.robots() if collector.envs else data.robots()
+
+
 def limited(config: Config, data: DataBackend, tasks: Sequence[Task]) -> Sequence[Task]:
-    return tasks[: config.validation.count or data.default_validation_count]
+    if 0 < len(tasks) <= config.validation.skip:
+        raise UserError(f"validation.skip={config.validation.skip} leaves none of the {len(tasks)} held-out items.")
+    return tasks[config.validation.skip :][: config.validation.count or data.default_validation_count]
 
 
-def load_policy(config: Config, adapter: ModelAdapter, world: World) -> Policy:
+def load_policy(config: Config, adapter: ModelAdapter, world: World, robots: Sequence[Robot] = ()) -> Policy:
     """For validate and predict: the run's policy, or the model as a run would start with it.
 
     LoRA stays unmerged: in bf16, a small update would be rounded away in the sum.
     """
     with world.together():
         if config.run:
-            model = weights.restore(config, adapter, checkpoints.find_checkpoint("run", config.run))
+            known = [replace(robot, recordings=()) for robot in robots]  # A trained policy keeps its statistics.
+            model = weights.restore(config, adapter, checkpoints.find_checkpoint("run", config.run), known)
         elif config.init:
             raise UserError(f"init= is for training. To use that policy here, write run={config.init}.")
         else:
-            model = weights.Weights.start(config, adapter, None).model
+            model = weights.Weights.start(config, adapter, None, robots).model
     return Policy(adapter, model.requires_grad_(False), world)
 
 

@@ -1,11 +1,91 @@
-"""`demo`: a short run on real weights that shows held-out reward before and after."""
+"""`demo`: record an expert, learn from it by SFT, improve by GRPO, and show held-out success before and after."""
 
-from collections.abc import Sequence
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from vla_rl.commands import train
+from PIL import Image, ImageDraw, ImageSequence
+
+from vla_rl.commands import record, train, validate
+from vla_rl.config.demos import Demo
+from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
+from vla_rl.rollout.showing import FRAME_MS, write_gif
+from vla_rl.trainers import atomic
+
+log = logging.getLogger(__name__)
+
+RECORDED_WITH = "recorded-with.txt"
+TITLE_HEIGHT, GAP = 26, 4
 
 
-def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
-    return train.run(["config=demo", *arguments], world)
+def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
+    """Given again, it continues its runs."""
+    if world.size > 1:
+        raise UserError("demo runs in one process. Start it without torchrun.")
+    demo = Demo(arguments)
+    data, sft, grpo = (demo.output / name for name in ("data", "sft", "grpo"))
+    stages = {
+        "record": demo.settings("recording", output=data),
+        "sft": demo.settings("sft", output=sft, trainer="sft", **{"data.path": data}),
+        "grpo": demo.settings("grpo", output=grpo, init=sft),
+    }
+
+    def stage(command: Any, settings: Sequence[str]) -> dict[str, Any]:
+        log.info("\n$ vla-rl %s %s", command.__name__.rpartition(".")[2], shlex.join(settings))
+        (result,) = command.run(settings, world)
+        return result
+
+    note, wanted = data / RECORDED_WITH, shlex.join(one for one in stages["record"] if not one.startswith("output="))
+    if not data.exists():
+        yield stage(record, stages["record"])
+        atomic.write_file(note, wanted)
+    elif not note.is_file() or note.read_text(encoding="utf-8") != wanted:
+        raise UserError(f"{data} was not recorded with {wanted}. Choose another output, or repeat the same settings.")
+    stage(train, stages["sft"])
+    yield (before := stage(validate, demo.settings("validate", run=sft)))
+    log.info("Held-out success after SFT: %.0f%%.", 100 * before["success"])
+    stage(train, stages["grpo"])
+    yield (after := stage(validate, demo.settings("validate", run=grpo)))
+    log.info("Held-out success: %.0f%% after SFT, %.0f%% after GRPO.", 100 * before["success"], 100 * after["success"])
+
+    summary = {"before": before["success"], "after": after["success"], "count": after["count"]}
+    if before.get("videos") and after.get("videos"):
+        summary["gif"] = str(demo.output / "demo.gif")
+        titles = (f"SFT: {before['success']:.0%}", f"After GRPO: {after['success']:.0%}")
+        write_gif(_side_by_side(dict(zip(titles, (before["videos"], after["videos"]), strict=True))), summary["gif"])
+    yield summary
+
+
+def _side_by_side(rows: dict[str, Sequence[str]]) -> list[Image.Image]:
+    """A row of videos under each title. One that has ended stays on its last frame, with its verdict."""
+    videos = {title: [(_frames(Path(path)), path) for path in paths] for title, paths in rows.items()}
+    every = [frames for row in videos.values() for frames, _ in row]
+    (width, height), columns = every[0][0].size, max(map(len, rows.values()))
+    sheets = []
+    for time in range(max(map(len, every))):
+        sheet = Image.new("RGB", (columns * (width + GAP) - GAP, len(rows) * (height + TITLE_HEIGHT)), "white")
+        pen = ImageDraw.Draw(sheet)
+        for number, (title, row) in enumerate(videos.items()):
+            top = number * (height + TITLE_HEIGHT) + TITLE_HEIGHT
+            pen.text((GAP, top - GAP), title, "black", anchor="ld", font_size=16)
+            for column, (frames, path) in enumerate(row):
+                left = column * (width + GAP)
+                sheet.paste(frames[min(time, len(frames) - 1)], (left, top))
+                if time >= len(frames) - 1:
+                    colour = "limegreen" if "-success" in Path(path).name else "red"
+                    pen.rectangle((left, top, left + width - 1, top + height - 1), outline=colour, width=GAP)
+        sheets.append(sheet)
+    return sheets
+
+
+def _frames(path: Path) -> list[Image.Image]:
+    """A GIF stores equal frames as one long one."""
+    with Image.open(path) as video:
+        return [
+            copy
+            for frame in ImageSequence.Iterator(video)
+            for copy in [frame.convert("RGB")] * round(frame.info["duration"] / FRAME_MS)
+        ]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     config = assembly.configure(arguments, world)
     folder = RunFolder(assembly.output_of(config))
     try:
-        build_trainer(config, world, folder).run()
+        trainer = build_trainer(config, world, folder)
+        with closing(trainer.source.collector):
+            trainer.run()
+        del trainer  # The export needs its memory.
         latest = checkpoints.list_checkpoints(folder.path)[-1]
         with world.together():
             if world.is_main and not weights.is_export_of(folder.path / "model", latest):
@@ -50,7 +54,7 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
         check_training(config)
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
-        held_out = assembly.limited(config, data, data.held_out())
+        held_out, robots = assembly.limited(config, data, data.held_out()), assembly.robots_of(data, collector)
         if sft:
             data.check_demonstrations()
         if config.validation.every and not held_out:
@@ -66,12 +70,13 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
         latest = next(reversed(checkpoints.list_checkpoints(folder.path)), None)
         if latest:
             _check_continuation(config, latest, data.fingerprint())
-        start = weights.Weights.start(config, adapter, folder.path)
+            adapter.fitted = checkpoints.read_state(latest)["fitted"]
+        start = weights.Weights.start(config, adapter, folder.path, robots)
 
     recompute = world.on_cuda if config.activation_checkpointing is None else config.activation_checkpointing
     policy = Policy(adapter, start.model, world, config.parallel.name, recompute)
     objective = Supervised(adapter.extract_loss) if sft else GRPO(config.loss, config.rollout.max_new_tokens)
-    source = (Demonstrations if sft else Rollouts)(config, policy, collector, data.training())
+    source = (Demonstrations if sft else Rollouts)(config, policy, collector, data)
     validation = partial(validate, config, policy, collector, held_out)
     with world.together():
         learner = Learner(config, policy, objective)

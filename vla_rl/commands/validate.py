@@ -2,12 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from vla_rl.commands import assembly
+from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
+from vla_rl.rollout.showing import show
 from vla_rl.rollout.validation import validate
+from vla_rl.trainers import checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -15,13 +20,31 @@ log = logging.getLogger(__name__)
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     config = assembly.configure(arguments, world)
     with world.together():
-        assembly.refuse_output(arguments)
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
-        if not (tasks := data.held_out()):
-            log.info("The data has no held-out part, so its own rows are scored, trained on or not.")
-            tasks = data.training()
-        if not (collector.can_reward or tasks[0].demonstrations):
-            raise UserError("There is nothing to score: set reward=, or give rows with a completion.")
-    policy = assembly.load_policy(config, adapter, world)
-    return [validate(config, policy, collector, assembly.limited(config, data, tasks))]
+    with closing(collector):
+        with world.together():
+            if not (tasks := data.held_out()):
+                log.info("The data has no held-out part, so its own rows are scored, trained on or not.")
+                tasks = data.training()
+            if not (collector.can_reward or tasks[0].demonstrations):
+                raise UserError("There is nothing to score: set reward=, or give rows with a completion.")
+            tasks, robots = assembly.limited(config, data, tasks), assembly.robots_of(data, collector)
+            if not (collector.envs or data.trajectories()):
+                assembly.refuse_output(arguments)
+        policy = assembly.load_policy(config, adapter, world, robots)
+        result = validate(config, policy, collector, tasks)
+        if folder := _folder(config, arguments):
+            result |= show(config, policy, collector, tasks, data.trajectories(), folder)
+    return [result]
+
+
+def _folder(config: Config, arguments: Sequence[str]) -> Path | None:
+    """Where videos and plots go: `output=`, or else into the run."""
+    if config.output and any(argument.startswith("output=") for argument in arguments):
+        return Path(config.output).expanduser()
+    if not config.run:
+        return None
+    checkpoint = checkpoints.find_checkpoint("run", config.run)
+    in_a_run = checkpoint.absolute().parent.name == "checkpoints"
+    return checkpoints.run_of(checkpoint) / "validation" / checkpoint.name if in_a_run else None

@@ -14,11 +14,14 @@ def check_training(config: Config) -> None:
         "run= is for validate, predict and export. Use output= to continue a run, or init= to start from one.": (
             config.run
         ),
-        "prompt=, image= and video= are for predict. Train on a file with data.path=.": (
-            config.prompt is not None or config.image or config.video
+        "prompt=, image=, video=, state= and robot= are for predict. Train on a file with data.path=.": (
+            config.prompt is not None or config.image or config.video or config.state or config.robot
         ),
         "trainer=sft needs demonstrations: give data.path= in place of env=.": sft and config.env.name,
         "trainer=sft has no KL or entropy term. Remove loss.kl and loss.entropy.": sft and (loss.kl or loss.entropy),
+        "A robot's recordings have no reward. Add trainer=sft, or give env= for GRPO.": (
+            config.data.name == "lerobot" and not sft
+        ),
         f"Choose a reward: reward= takes {', '.join(BUILT_IN['reward'])} or file.py:function.": (
             config.data.name and not (sft or config.reward)
         ),

@@ -10,7 +10,10 @@ from vla_rl.config.schema import EVERYTHING, PLUGINS, Config
 from vla_rl.errors import UserError
 from vla_rl.plugins import names_code
 
-ABOUT_ITS_DATA = {"data.split", "data.subset", "data.val_path", "data.val_split", "data.holdout", "validation.count"}
+ABOUT_ITS_DATA = {"validation.count", "validation.skip"} | {
+    f"data.{key}"
+    for key in ("split", "subset", "val_path", "val_split", "holdout", "episodes", "val_episodes", "revision")
+}
 
 
 def saved_settings(early: Config) -> Layer:

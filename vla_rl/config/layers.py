@@ -93,10 +93,13 @@ def text_of(layer: Layer, key: str) -> str | None:
     return str(parsed) if text is None else text
 
 
-def recipes() -> dict[str, Path]:
+def recipe_folder() -> Path:
     here = Path(__file__).parent
-    folder = here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "configs"
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(recipe_folder().glob("*.yaml"))}
 
 
 def find_config(name: str) -> Path:

@@ -28,18 +28,18 @@ def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) ->
     if not early.trust_code:
         refuse_saved_code({key: value for key, value in layer.items() if key not in given})
 
-    if not text_of(layer, "adapter.name"):
+    if "adapter" in uses and not text_of(layer, "adapter.name"):
         raise UserError(
             f"Choose a policy with adapter= ({', '.join(BUILT_IN['adapter'])}), or name a recipe with config=."
         )
-    adapter = _plugin_class("adapter", layer)
+    adapter = _plugin_class("adapter", layer) if text_of(layer, "adapter.name") else None
     preset = as_layer(PRESETS.get(text_of(layer, "loss.name") or "grpo", {}))
-    defaults = as_layer(adapter.defaults)
+    defaults = as_layer(adapter.defaults_given({key: value.parsed for key, value in layer.items()}) if adapter else {})
     if early.init and text_of(saved, "data.name") != text_of(defaults, "data.name"):
         defaults.pop("data.name", None)  # Going on from other data with a built-in task would be an accident.
     layer = _stack(_stack(defaults, preset), layer)
     if _names_a_file(layer) and not text_of(layer, "data.name"):
-        layer["data.name"] = Value("prompts")
+        layer["data.name"] = Value(_backend_for(text_of(layer, "data.path") or "", adapter))
 
     classes = {kind: _plugin_class(kind, layer) for kind in PLUGINS if text_of(layer, f"{kind}.name")}
     config = apply_layer(Config(**{kind: cls.Config() for kind, cls in classes.items()}), layer)
@@ -57,6 +57,14 @@ def _names_a_file(layer: Layer) -> bool:
     return bool(text_of(layer, "data.path") or text_of(layer, "data.val_path"))
 
 
+def _backend_for(place: str, adapter: Any) -> str:
+    """A file or folder shows what it is. A Hub id is taken to be what the adapter learns from."""
+    path = Path(place).expanduser()
+    if (path / "meta" / "info.json").exists():
+        return "lerobot"
+    return "prompts" if path.is_file() or not adapter else adapter.reads
+
+
 def _plugin_class(kind: str, layer: Layer) -> Any:
     name = anchored(text_of(layer, f"{kind}.name") or "")
     cls = load_plugin(kind, name)
@@ -72,11 +80,15 @@ def _stack(lower: Layer, upper: Layer) -> Layer:
     stale: set[str] = set()
     old_data, new_data = text_of(lower, "data.name"), text_of(upper, "data.name")
     if _names_a_file(upper):
-        stale |= {"env", "data"} if old_data in BUILT_IN["data"] and old_data != "prompts" else {"env"}
+        has_no_path = old_data in BUILT_IN["data"] and old_data not in ("prompts", "lerobot")
+        stale |= {"env", "data"} if has_no_path else {"env"}
     if new_data:
         stale |= {"env", "data"} if old_data and anchored(old_data) != anchored(new_data) else {"env"}
-    if text_of(upper, "env.name"):
-        stale |= {"data", "reward"}
+    if new_env := text_of(upper, "env.name"):
+        old_env = text_of(lower, "env.name")
+        stale |= (
+            {"data", "reward", "env"} if old_env and Path(old_env).name != Path(new_env).name else {"data", "reward"}
+        )
     old_loss, new_loss = text_of(lower, "loss.name"), text_of(upper, "loss.name")
     if old_loss and new_loss and old_loss != new_loss:
         stale |= {key for preset in PRESETS.values() for key in preset}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import PLUGINS, Config
 from vla_rl.config.typed import settings
 from vla_rl.plugins import BUILT_IN, load_plugin
 
@@ -27,8 +27,8 @@ def markdown() -> str:
 
     common = list(_rows(Config()))
     parts = ["## Every command", table(common)]
-    for kind in ("adapter", "data"):
-        for name in BUILT_IN[kind]:
+    for kind in PLUGINS:
+        for name in [*BUILT_IN[kind], *(["GymnasiumId-v0"] if kind == "env" else [])]:
             cls = load_plugin(kind, name)
             if rows := [row for row in _rows(cls.Config(), f"{kind}.") if row not in common]:
                 parts += [f"## {kind}={name}", table(rows)]

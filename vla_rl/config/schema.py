@@ -26,7 +26,9 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 class AdapterConfig:
     """Subclass this to give an adapter settings of its own."""
 
-    name: str | None = setting(None, "causal_lm, vlm, qwen2_5_vl, file.py:Class, module:Class or an entry point.")
+    name: str | None = setting(
+        None, "causal_lm, vlm, qwen2_5_vl, action_tokens, flow, pi0, file.py:Class, module:Class or an entry point."
+    )
     model: str | None = setting(None, "A Hub id or a folder.")
 
 
@@ -34,15 +36,20 @@ class AdapterConfig:
 class DataConfig:
     """Subclass this to give a data backend settings of its own."""
 
-    name: str | None = setting(None, "prompts (implied by data.path), largest, count or file.py:Class.")
+    name: str | None = setting(None, "prompts or lerobot (implied by data.path), mix, largest, count or file.py:Class.")
 
 
 @dataclass
 class EnvConfig:
     """Subclass this to give an env settings of its own."""
 
-    name: str | None = setting(None, "file.py:Class or module:Class. It takes the place of data and reward.")
-    max_steps: int = setting(100, "The most decisions in an episode.", low=1)
+    name: str | None = setting(None, "tabletop, metaworld, a Gymnasium id or file.py:Class, in place of data.")
+    max_steps: int = setting(100, "The most steps in an episode.", low=1)
+    robot: str | None = setting(None, "Which of a policy's robots this is. Unset: the env's name, or the only one.")
+    workers: int | None = setting(
+        None, "Processes per rank; 0 steps in the trainer's. Unset: one per core, or 0 for tabletop.", low=0, free=True
+    )
+    timeout: float = setting(60.0, "Seconds after which a worker's reset or chunk counts as hung.", above=0, free=True)
 
 
 @dataclass
@@ -140,6 +147,15 @@ class ValidationConfig:
     every: int = setting(0, "Validate at the start, every N steps and at the end; 0 is never.", low=0, free=True)
     count: int | None = setting(None, "The most held-out items. Unset: all, or 200 if generated.", low=1, free=True)
     temperature: float = setting(0.0, "For validation and predict; 0 is greedy.", low=0, free=True)
+    skip: int = setting(0, "Held-out items to pass over, so that tuning and reporting use others.", low=0, free=True)
+    show: int = setting(4, "Episodes that validate films, or plots for a dataset.", low=0, free=True)
+
+
+@dataclass
+class RecordConfig:
+    episodes: int = setting(50, "How many episodes record plays.", low=1, free=True)
+    keep: str = setting("all", "Which of them it writes.", choices=("all", "successes"), free=True)
+    video: bool = setting(True, "Write cameras as video, not as images in the tables.", free=True)
 
 
 @dataclass
@@ -161,6 +177,7 @@ class Config:
     save: SaveConfig = field(default_factory=SaveConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    record: RecordConfig = field(default_factory=RecordConfig)
 
     config: str | None = setting(None, "A YAML file, or the name of a recipe.", free=True)
     reward: Any = setting(None, "A name, file.py:function or module:function; a list; or {name: weight, ...}.")
@@ -180,8 +197,10 @@ class Config:
     activation_checkpointing: bool | None = setting(
         None, "Recompute each layer in the backward pass to save memory. Unset: on CUDA.", free=True
     )
-    run: str | None = setting(None, "For validate, predict and export: a run's folder or one checkpoint.", free=True)
+    run: str | None = setting(None, "A run's folder or one checkpoint, for any command but train.", free=True)
     trust_code: bool = setting(False, "Let a saved run import the files and modules that it names.", free=True)
     prompt: str | None = setting(None, "For predict: the text of one input.", free=True)
     image: list[str] = setting([], "For predict: an image file, or a list of them.", free=True)
     video: list[str] = setting([], "For predict: a video file, or a list of them.", free=True)
+    state: list[float] | None = setting(None, "For predict: the robot's state, in its own units.", free=True)
+    robot: str | None = setting(None, "For predict: which robot, if the policy knows several.", free=True)

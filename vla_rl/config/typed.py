@@ -45,8 +45,9 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
             if text is None and isinstance(value, list | dict):
                 raise UserError(f"{key} must be text, not {value!r}.")
             value = text_of(layer, key)
-        elif setting.type == list[str] and not isinstance(value, list):
-            value = [] if text_of(layer, key) is None else [text_of(layer, key)]
+        elif setting.type in (list[str], list[str] | None) and not isinstance(value, list):
+            unset = [] if setting.type == list[str] else None
+            value = unset if text_of(layer, key) is None else [text_of(layer, key)]
         try:
             if setting.type in (bool, bool | None) and value not in (True, False, None):
                 raise ValueError
@@ -87,11 +88,13 @@ def _literal(value: Any) -> Any:
 
 def _kind(annotation: Any) -> str:
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(None) in inner:
+        return _kind(inner[0])
     if origin is list:
         return "a list, such as [a,b]"
     if origin is dict:
         return f"a map of names to values, each {_kind(inner[1])}"
-    return _KINDS.get(inner[0] if inner else annotation, "a plain value")
+    return _KINDS.get(annotation, "a plain value")
 
 
 def _check_rules(setting: Setting) -> None:

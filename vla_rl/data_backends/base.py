@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, overload
 
 from vla_rl.config.schema import DataConfig
-from vla_rl.records import Task
+from vla_rl.records import Robot, Task
 from vla_rl.seeds import derive_seed
 
 
@@ -18,6 +18,8 @@ class DataBackend(ABC):
     default_reward: ClassVar[str | None] = None
     default_validation_count: ClassVar[int | None] = None
     """How many held-out tasks to score when `validation.count` is unset. None is all."""
+    workers = 0
+    """Threads that index `training()` ahead of its use. Above 0, indexing must be thread-safe."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -27,6 +29,14 @@ class DataBackend(ABC):
         """A rank indexes only the tasks that it draws, so images are best decoded on access."""
 
     def held_out(self) -> Sequence[Task]:
+        return []
+
+    def robots(self) -> Sequence[Robot]:
+        """The robots that were recorded. An adapter takes its sizes and statistics from them."""
+        return []
+
+    def trajectories(self) -> Sequence[Sequence[Task]]:
+        """Held-out episodes, each as one task per frame, in order. Validation plots the first few."""
         return []
 
     def columns(self) -> Collection[str]:

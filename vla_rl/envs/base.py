@@ -1,25 +1,44 @@
 """The interface of an environment."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from numpy.typing import ArrayLike
+from PIL.Image import Image
+
 from vla_rl.config.schema import EnvConfig
+from vla_rl.errors import UserError
 from vla_rl.records import Action, Observation
 
 
 class Transition(NamedTuple):
-    observation: Observation
-    """All that the policy sees next. For a conversation, that is the whole of it so far."""
+    observation: Observation | Callable[[], Observation]
+    """All that the policy sees next. For a conversation, that is the whole of it so far.
+
+    Give a function to save on rendering: it is called only when someone looks, and before the next step.
+    """
     reward: float = 0.0
     done: bool = False
     success: bool | None = None
 
 
 class Env(ABC):
-    """One episode at a time. An episode's reward is the sum over its steps."""
+    """One episode at a time, and many in turn. An episode's reward is the sum over its steps."""
 
     Config: ClassVar[type[EnvConfig]] = EnvConfig
     """The dataclass behind `env.*`."""
+    in_process: ClassVar[bool] = False
+    """Whether it is so quick and safe that worker processes would only slow it down."""
+
+    action_limits: tuple[ArrayLike, ArrayLike] | None = None
+    """A robot's lowest and highest action, each [dimensions]. Actions are checked against them, and clipped."""
+    cameras: Sequence[str] = ()
+    """Names for the images of an observation."""
+    fps: float = 10
+    """Steps per second, for videos and recordings."""
+    label: str = ""
+    """The kind of task that `reset` has set up. Success is reported by label."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -30,7 +49,15 @@ class Env(ABC):
 
     @abstractmethod
     def step(self, action: Action) -> Transition:
-        """Take text, or an array in the robot's units."""
+        """Take text, or one action [dimensions] in the robot's units. A chunk arrives one action at a time."""
+
+    def render(self) -> Image | None:
+        """A picture for people. Without one, videos show the first camera."""
+        return None
+
+    def expert(self) -> Action:
+        """What a scripted expert would do now, for `record`."""
+        raise UserError(f"env={self.config.name} has no scripted expert. Record a policy with run=, or add expert().")
 
     def close(self) -> None:  # noqa: B027
-        """Called when the episode is over."""
+        """Called after the last episode."""

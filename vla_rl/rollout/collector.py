@@ -1,16 +1,16 @@
 """Lets a policy act on tasks. A question is an episode of one step."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.envs.base import Env
-from vla_rl.errors import PromptTooLong, UserError, blaming, describe
+from vla_rl.envs.pool import EnvPool
+from vla_rl.envs.seats import Call, Outcome
+from vla_rl.errors import PromptTooLong, UserError, blaming
 from vla_rl.records import Decision, Episode, Group, Observation, Sampling, Task
 from vla_rl.rewards.calling import Rewards
 from vla_rl.seeds import derive_seed
@@ -24,8 +24,8 @@ class _Actor:
 
     group: Group
     index: int
-    observation: Observation | None = None
-    env: Env | None = None
+    seat: int
+    observation: Observation | None
 
     @property
     def episode(self) -> Episode:
@@ -38,29 +38,39 @@ class Collector:
     batch: int
     """The most decisions sampled at once."""
     rewards: Rewards | None = None
-    make_env: Callable[[], Env] | None = None
+    envs: EnvPool | None = None
+    _warned_of_starts: bool = False
 
     @property
     def can_reward(self) -> bool:
-        return bool(self.rewards or self.make_env)
+        return bool(self.rewards or self.envs)
 
-    def act(self, model: nn.Module, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int) -> list[Group]:
-        """`size` episodes of each task, by its draw. A task whose prompt is too long gets no group."""
+    def act(
+        self, model: nn.Module, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int, watch: str = ""
+    ) -> list[Group]:
+        """`size` episodes of each task, by its draw. A task whose prompt is too long gets no group.
+
+        `watch` is "film" or "record" to keep each episode's frames or steps.
+        """
         groups = [Group(task, draw, [Episode() for _ in range(size)]) for draw, task in tasks.items()]
-        everyone = [_Actor(group, index, group.task.observation) for group in groups for index in range(size)]
-        try:
-            for actor in everyone if self.make_env else ():
-                self._reset(actor)
-            while actors := [actor for actor in everyone if actor.observation is not None]:
-                turns = self._encode(actors, groups)
-                for start in range(0, len(turns), self.batch):
-                    self._decide(model, turns[start : start + self.batch], sampling, seed)
-        finally:
-            for actor in everyone:
-                if actor.env:
-                    with _as_failure(actor):
-                        actor.env.close()
+        everyone = [
+            _Actor(group, index, place * size + index, group.task.observation)
+            for place, group in enumerate(groups)
+            for index in range(size)
+        ]
+        if self.envs:
+            self._start(self.envs, everyone, watch)
+        while actors := [actor for actor in everyone if actor.observation is not None]:
+            turns = self._encode(actors, groups)
+            for start in range(0, len(turns), self.batch):
+                self._decide(model, turns[start : start + self.batch], sampling, seed)
+            if self.envs:
+                self._step(self.envs, [actor for actor, _ in turns])
         return groups
+
+    def close(self) -> None:
+        if self.envs:
+            self.envs.close()
 
     def reward(self, groups: Sequence[Group]) -> None:
         """Score answers to questions. An env has rewarded its episodes already."""
@@ -85,12 +95,29 @@ class Collector:
                 log.warning("Skipping %s", error)
         return groups
 
-    def _reset(self, actor: _Actor) -> None:
-        assert self.make_env
-        actor.env = self.make_env()
-        with _as_failure(actor):
-            actor.observation = actor.env.reset(actor.group.task.seed)
-            actor.episode.reward = 0.0
+    def _start(self, envs: EnvPool, actors: Sequence[_Actor], watch: str) -> None:
+        firsts: dict[int, Observation] = {}
+        outcomes = envs.run([Call(actor.seat, "start", (actor.group.task.seed, watch)) for actor in actors])
+        for actor, outcome in zip(actors, outcomes, strict=True):
+            _take(actor, outcome)
+            if outcome.observation is not None:
+                task = actor.group.task
+                task.observation, task.label = firsts.setdefault(actor.group.draw, outcome.observation), outcome.label
+                if not (self._warned_of_starts or outcome.observation.same_as(task.observation)):
+                    self._warned_of_starts = True
+                    log.warning(
+                        "env=%s gave two different first observations for seed %d. A group's episodes must share "
+                        "their start, or luck is taken for skill. Make reset() depend on its seed alone.",
+                        envs.config.name,
+                        task.seed,
+                    )
+
+    def _step(self, envs: EnvPool, actors: Sequence[_Actor]) -> None:
+        outcomes = envs.run([Call(actor.seat, "act", (actor.episode.decisions[-1].action,)) for actor in actors])
+        for actor, outcome in zip(actors, outcomes, strict=True):
+            _take(actor, outcome)
+            if outcome.observation is None and outcome.taken:
+                actor.episode.decisions[-1] = self.adapter.shorten(actor.episode.decisions[-1], outcome.taken)
 
     def _encode(self, actors: Sequence[_Actor], groups: list[Group]) -> list[tuple[_Actor, Any]]:
         """Each actor with its prompt. Neighbours that see the same, pixels included, share one."""
@@ -107,7 +134,7 @@ class Collector:
                         turns.append((actor, self.adapter.encode(seen)))
                 except PromptTooLong as error:
                     _fail(actor, str(error))
-                    if not actor.env:
+                    if not self.envs:
                         groups.remove(actor.group)
         return turns
 
@@ -116,36 +143,22 @@ class Collector:
         decisions = self.adapter.sample(model, [prompt for _, prompt in turns], replace(sampling, seeds=seeds))
         _check_decisions(self.adapter, decisions, len(turns))
         for (actor, _), decision in zip(turns, decisions, strict=True):
-            episode, actor.observation = actor.episode, None
-            episode.decisions.append(decision)
-            if actor.env:
-                with _as_failure(actor):
-                    step = actor.env.step(decision.action)
-                    episode.reward, episode.success = _finite((episode.reward or 0.0) + step.reward), step.success
-                    if not step.done and len(episode.decisions) < actor.env.config.max_steps:
-                        actor.observation = step.observation
+            actor.observation = None
+            actor.episode.decisions.append(decision)
 
 
-@contextmanager
-def _as_failure(actor: _Actor) -> Iterator[None]:
+def _take(actor: _Actor, outcome: Outcome) -> None:
     """A crashed env is a failed episode: named, counted and left without a reward."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        _fail(actor, f"{actor.group.task.name}: the env raised {describe(error)}")
+    if outcome.error:
+        _fail(actor, f"{actor.group.task.name}: {outcome.error}")
+    else:
+        actor.observation = outcome.observation
+        outcome.add_to(actor.episode)
 
 
 def _fail(actor: _Actor, reason: str) -> None:
     log.warning("Skipping %s", reason)
     actor.observation, actor.episode.reward, actor.episode.success, actor.episode.error = None, None, None, reason
-
-
-def _finite(reward: float) -> float:
-    if not abs(reward) < float("inf"):
-        raise ValueError(f"its reward is {reward}")
-    return float(reward)
 
 
 def _check_decisions(adapter: ModelAdapter, decisions: Sequence[Decision], count: int) -> None:

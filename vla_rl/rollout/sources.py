@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from vla_rl.config.schema import Config
+from vla_rl.data_backends.base import DataBackend
 from vla_rl.errors import UserError
 from vla_rl.parallel.policy import Policy
 from vla_rl.records import Batch, Decision, Group, Sampling, Task
@@ -25,9 +26,9 @@ def sampling_of(config: Config) -> Sampling:
 class Source(ABC):
     """Draws tasks for all ranks alike, and makes this rank's share of them into groups."""
 
-    def __init__(self, config: Config, policy: Policy, collector: Collector, tasks: Sequence[Task]) -> None:
+    def __init__(self, config: Config, policy: Policy, collector: Collector, data: DataBackend) -> None:
         self.config, self.policy, self.collector, self.world = config, policy, collector, policy.world
-        self.stream = TaskStream(tasks, config.seed)
+        self.stream = TaskStream(data.training(), config.seed, data.workers)
 
     @property
     @abstractmethod
@@ -68,6 +69,7 @@ class Source(ABC):
                     with self.world.together():
                         raise UserError(f"{skipped} prompts in a step were too long. Raise adapter.max_prompt_tokens.")
             rounds += 1
+        self.stream.prefetch(self.world.share(range(self.stream.drawn, self.stream.drawn + self.size)))
         tally.peak("skipped_rows", skipped)
         tally.peak("epoch", self.stream.drawn / len(self.stream.tasks))
 
@@ -142,6 +144,8 @@ def count_episodes(group: Group, tally: Tally) -> None:
         tally.count("failed", episode.error is not None)
         values = {"reward": episode.reward, "success": episode.success}
         values |= {f"reward/{name}": value for name, value in episode.rewards.items()}
+        if group.task.label:
+            values[f"success/{group.task.label}"] = episode.success
         for name, value in values.items():
             if value is not None:
                 tally.mean(name, value)

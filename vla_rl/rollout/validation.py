@@ -31,13 +31,13 @@ def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequen
     world, tally = policy.world, Tally()
     mine = world.share(range(len(tasks)))
 
-    def run(model: nn.Module) -> list[tuple[float | None, bool | None]]:
+    def run(model: nn.Module) -> list[dict[str, float | None]]:
         outcomes = []
         with tqdm(total=len(mine), desc="validate", leave=False, disable=None if world.is_main else True) as bar:
             for start in range(0, len(mine), collector.batch):
                 some = {index: tasks[index] for index in mine[start : start + collector.batch]}
                 groups = _score(config, policy, collector, model, some, tally)
-                outcomes += [(group.episodes[0].reward, group.episodes[0].success) for group in groups]
+                outcomes += [_outcome(group) for group in groups]
                 bar.update(len(some))
         return outcomes
 
@@ -45,12 +45,18 @@ def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequen
     if not outcomes:
         raise UserError("Every held-out prompt was too long. Raise adapter.max_prompt_tokens.")
     result: dict[str, Any] = {"reward": None} if collector.can_reward else {}
-    for name, column in zip(("reward", "success"), zip(*outcomes, strict=True), strict=True):
-        if values := [float(value) for value in column if value is not None]:
+    for name in ("reward", "success", *sorted({name for outcome in outcomes for name in outcome if "/" in name})):
+        if values := [float(value) for outcome in outcomes if (value := outcome.get(name)) is not None]:
             result |= {name: statistics.fmean(values), f"{name}_interval": interval(values)}
     result |= {"count": len(outcomes), "skipped_rows": len(tasks) - len(outcomes)}
     figures = Tally.merge(world.gather(tally))
     return result | {name: value for name, value in figures.items() if name not in result}
+
+
+def _outcome(group: Group) -> dict[str, float | None]:
+    episode, label = group.episodes[0], group.task.label
+    by_label = {f"success/{label}": episode.success} if label else {}
+    return {"reward": episode.reward, "success": episode.success, **by_label}
 
 
 def _score(
@@ -67,18 +73,27 @@ def _score(
         collector.reward(groups)
         for group in groups:
             count_episodes(group, tally)
-    for group in groups:
-        for name, value in policy.adapter.evaluate(model, group.task, group.episodes[0].decisions).items():
+    for group, figures in zip(groups, policy.adapter.evaluate(model, groups), strict=True):
+        for name, value in figures.items():
             tally.mean(name, value)
+            if group.task.label:
+                tally.mean(f"{name}/{group.task.label}", value)
     return groups
 
 
 def _count_loss(policy: Policy, model: nn.Module, groups: Sequence[Group], micro_batch: int, tally: Tally) -> None:
     adapter = policy.adapter
-    decisions = [decision for group in groups for decision in group.episodes[0].decisions]
-    for rows, units in adapter.plan(decisions, micro_batch) if decisions else ():
-        losses = adapter.extract_loss(adapter.forward(model, [decisions[row] for row in rows], units))
-        tally.mean("loss", losses.float().sum().item(), len(losses))
+    for label in {group.task.label for group in groups}:
+        decisions = [one for group in groups if group.task.label == label for one in group.episodes[0].decisions]
+        for rows, units in adapter.plan(decisions, micro_batch):
+            scores = adapter.forward(model, [decisions[row] for row in rows], units)
+            losses = adapter.extract_loss(scores)
+            for name, values in {
+                "loss": losses,
+                **({f"loss/{label}": losses} if label else {}),
+                **scores.stats,
+            }.items():
+                tally.mean(name, values.float().sum().item(), len(values))
 
 
 def interval(values: Sequence[float]) -> list[float] | None:

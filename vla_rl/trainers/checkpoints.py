@@ -50,6 +50,8 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     try:
         state = json.loads((checkpoint / STATE_FILE).read_text())
         version = state["format_version"]
+        if version == FORMAT_VERSION and not isinstance(state.get("fitted"), dict):
+            raise ValueError(f"{STATE_FILE} lacks 'fitted', the adapter's statistics")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(checkpoint, error) from error
     if version != FORMAT_VERSION:

@@ -60,6 +60,7 @@ class Learner:
                     self._step(loss, step, tally)
                     moved = True
         self._compare(units, tally)
+        self._count_by_label(units, tally)
 
     def _totals(self, units: Units, rows: Sequence[int]) -> Totals:
         mine = len({units.sample_of[row] for row in rows}), sum(units.decisions[row].units for row in rows)
@@ -89,6 +90,12 @@ class Learner:
             tally.peak("logprob_gap", (sampled - units.old).abs().max().item())
         if units.reference is not None:
             tally.mean("kl", kl_estimate(units.old, units.reference).sum().item(), len(units.old))
+
+    def _count_by_label(self, units: Units, tally: Tally) -> None:
+        if units.supervised is not None and any(group.task.label for group in units.groups):
+            sizes = [sum(episode.units for episode in group.episodes) for group in units.groups]
+            for group, losses in zip(units.groups, units.supervised.cpu().split(sizes), strict=True):
+                tally.mean(f"loss/{group.task.label}", losses.sum().item(), len(losses))
 
 
 def _split(draws: Sequence[int], parts: int) -> list[set[int]]:

@@ -135,6 +135,7 @@ class Trainer:
             "kl_coefficient": self.learner.objective.kl_coefficient,
             "data": self.data_fingerprint,
             "pretrained": self.weights.fingerprint,
+            "fitted": self.learner.policy.adapter.fitted,
         }
         checkpoints.save(self.folder.path, self._tensors(), state, self.config.save.keep, self.world)
 

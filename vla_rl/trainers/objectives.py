@@ -45,10 +45,14 @@ class Supervised(Objective):
         self._extract_loss = extract_loss
 
     def credit(self, units: Units) -> list[bool]:
+        units.supervised = torch.zeros_like(units.old)
         return [True] * len(units.episodes)
 
     def loss(self, scores: Scores, units: Units, index: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._extract_loss(scores).float().sum() / totals.units, {}
+        losses = self._extract_loss(scores).float()
+        assert units.supervised is not None
+        units.supervised[index] = losses.detach()
+        return losses.sum() / totals.units, {}
 
 
 class GRPO(Objective):

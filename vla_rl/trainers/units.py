@@ -38,6 +38,8 @@ class Units:
         """Log-probs as last scored. A ratio over several passes reads its other units here."""
         self.reference: Tensor | None = None
         self.advantage = torch.zeros_like(self.old)
+        self.supervised: Tensor | None = None
+        """Under SFT, each unit's loss as last computed."""
 
     def index(self, one_pass: Pass) -> Tensor:
         """Where the units of a pass lie."""

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from vla_rl.adapters.base import ModelAdapter
 from vla_rl.adapters.lora import add_lora, merge_lora
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
+from vla_rl.records import Robot
 from vla_rl.seeds import derive_seed
 from vla_rl.trainers import atomic, checkpoints
 
@@ -28,19 +30,23 @@ class Weights:
     """Of those weights, to notice when they are no longer the same."""
 
     @classmethod
-    def start(cls, config: Config, adapter: ModelAdapter, run: Path | None) -> "Weights":
+    def start(cls, config: Config, adapter: ModelAdapter, run: Path | None, robots: Sequence[Robot] = ()) -> "Weights":
         """The model as it is before step 1, on the CPU, and the same on every rank."""
         torch.manual_seed(derive_seed(config.seed, "weights"))
         if config.init:
             if run is None or not (run / "init").is_dir():
                 raise UserError(f"The run began from init={config.init}, and needs its own init/ folder to load.")
             model = adapter.load_export(run / "init")
+            adapter.fit(robots)
         else:
+            adapter.fit(robots)
             model = adapter.create_model()
             adapter.load_weights(model)
         adapter.freeze(model, lora=config.lora.rank > 0)
         if config.lora.rank:
             add_lora(model, adapter.lora_layers(model), config.lora)
+            for weight in adapter.new_parameters(model):
+                weight.requires_grad_(True)
 
         pretrained, digest = set(), hashlib.blake2b(digest_size=8)
         for name, weight in model.named_parameters() if config.init or config.adapter.model else ():
@@ -62,9 +68,10 @@ class Weights:
             )
 
 
-def restore(config: Config, adapter: ModelAdapter, checkpoint: Path) -> nn.Module:
+def restore(config: Config, adapter: ModelAdapter, checkpoint: Path, robots: Sequence[Robot] = ()) -> nn.Module:
     """The policy of a checkpoint: whole, on the CPU, in fp32, with LoRA as it was trained."""
-    weights = Weights.start(config, adapter, checkpoints.run_of(checkpoint))
+    adapter.fitted = checkpoints.read_state(checkpoint)["fitted"]
+    weights = Weights.start(config, adapter, checkpoints.run_of(checkpoint), robots)
     weights.check(checkpoint)
     for weight in weights.model.parameters():
         if weight.is_floating_point():

@@ -42,6 +42,12 @@ class Packed:
         hidden = hidden.index_select(0, torch.tensor(predictors, device=self.device))
         return score_tokens(model.get_output_embeddings(), hidden, replies, vocabulary)
 
+    def read(self, model: Any, prompts: Sequence[Prompt]) -> Sequence[Tensor]:
+        """Each prompt's last hidden states, [P, H], from one row."""
+        lengths = [len(prompt.ids) for prompt in prompts]
+        layout = Blocks([(length, []) for length in lengths], self.device)
+        return self._run_row(model, [(prompt, []) for prompt in prompts], layout).split(lengths)
+
     def write(self, model: Any, drafts: Sequence[Draft], chooser: Chooser) -> None:
         """Complete the drafts: one prefill per prompt, then one token a step for those that are still open."""
         prompts = list(dict.fromkeys(draft.prompt for draft in drafts))

@@ -33,6 +33,10 @@ class Rows:
             logits.append(output.logits[0, -len(reply.ids) :])
         return score_tokens(lambda chunk: chunk, torch.cat(logits), replies, vocabulary)
 
+    def read(self, model: Any, prompts: Sequence[Prompt]) -> Sequence[Tensor]:
+        """Each prompt's last hidden states, [P, H]."""
+        return [model.base_model(**one.inputs(self.device), use_cache=False).last_hidden_state[0] for one in prompts]
+
     def write(self, model: Any, drafts: Sequence[Draft], chooser: Chooser) -> None:
         # `generate` fills whatever is left unset from the checkpoint's generation_config.json.
         own, model.generation_config = model.generation_config, GenerationConfig()

@@ -1,0 +1,17 @@
+# The stages of `vla-rl demo`. Each takes its own settings, and then those under the adapter's name.
+# 150 demonstrations by an expert who misjudges where the block is.
+recording: {env.expert_error: 0.25, record.episodes: 150}
+sft: {adapter.chunk: 4, data.holdout: 0, steps: 1000, optim.decay_steps: 1000, log.samples: 0, save.every: 0}
+grpo:
+  steps: 150
+  rollout: {groups: 32, batch: 512}
+  trainer: {epochs: 2, minibatches: 2}
+  log.samples: 1
+validate: {validation.count: 200}
+
+action_tokens:
+  sft: {adapter.bins: 11, adapter.soft_labels: 0.04}
+  grpo: {optim.lr: 7e-4}
+flow:
+  sft: {adapter.noise: 1.0}
+  grpo: {optim.lr: 3e-4}

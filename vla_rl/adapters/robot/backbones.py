@@ -1,0 +1,95 @@
+"""What turns instruction and cameras into features: a small network of our own, or a Hugging Face VLM."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from vla_rl.records import Observation
+
+WORD_BUCKETS, WORD_SIZE, CHANNELS, KEYPOINTS, STRIDE = 1024, 32, 32, 4, 3
+
+
+class Features(NamedTuple):
+    tokens: Tensor
+    """[observations, tokens, size]"""
+    real: Tensor
+    """[observations, tokens]: False for padding."""
+
+
+class Glimpse(NamedTuple):
+    words: tuple[int, ...]
+    pixels: np.ndarray
+    """[cameras, size, size, 3] bytes."""
+
+    @classmethod
+    def of(cls, seen: Observation, size: int) -> "Glimpse":
+        pixels = np.empty((len(seen.images), size, size, 3), np.uint8)
+        for camera, image in enumerate(seen.images):
+            pixels[camera] = image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+        return cls(_hashed(seen.text), pixels)
+
+
+@lru_cache(1024)
+def _hashed(text: str) -> tuple[int, ...]:
+    """Words and pairs of words, so that any instruction can be read and order counts."""
+    words = re.findall(r"\w+", text.lower())
+    return tuple(zlib.crc32(one.encode()) % WORD_BUCKETS for one in [*words, *map(" ".join, pairwise(words))])
+
+
+class SmallBackbone(nn.Module):
+    """One convolution, in which the instruction picks out a few points. It learns on a CPU in seconds."""
+
+    def __init__(self, cameras: int) -> None:
+        super().__init__()
+        self.cameras, self.size = cameras, WORD_SIZE + cameras * KEYPOINTS * 2
+        self.words = nn.EmbeddingBag(WORD_BUCKETS, WORD_SIZE)
+        if cameras:
+            self.convolution = nn.Conv2d(3, CHANNELS, STRIDE + 2, STRIDE, padding=1)
+            self.queries = nn.Linear(WORD_SIZE, cameras * KEYPOINTS * CHANNELS)
+
+    def forward(self, glimpses: Sequence[Glimpse]) -> Features:
+        device = self.words.weight.device
+        words = torch.tensor([word for glimpse in glimpses for word in glimpse.words], dtype=torch.long)
+        offsets = torch.tensor([0, *(len(glimpse.words) for glimpse in glimpses[:-1])]).cumsum(0)
+        features = self.words(words.to(device), offsets.to(device)).float()
+        if self.cameras:
+            features = torch.cat([features, self._keypoints(glimpses, features)], -1)
+        return Features(features[:, None], torch.ones(len(glimpses), 1, dtype=torch.bool, device=device))
+
+    def _keypoints(self, glimpses: Sequence[Glimpse], instructions: Tensor) -> Tensor:
+        """Where each query matches best, as the mean position under a softmax. A camera that a robot lacks is black."""
+        pixels = np.zeros((len(glimpses), self.cameras, *glimpses[0].pixels.shape[1:]), np.uint8)
+        for row, glimpse in zip(pixels, glimpses, strict=True):
+            row[: len(glimpse.pixels)] = glimpse.pixels
+        images = torch.from_numpy(pixels).to(instructions.device).flatten(0, 1).permute(0, 3, 1, 2)
+        maps = self.convolution(images.float().div_(64).sub_(1)).relu_().permute(0, 2, 3, 1)
+        matches = self.queries(instructions).view(len(maps), KEYPOINTS, CHANNELS) @ maps.flatten(1, 2).mT
+        line = torch.linspace(-2, 2, maps.shape[1], device=maps.device)
+        return (matches.float().softmax(-1) @ torch.cartesian_prod(line, line)).view(len(glimpses), -1).float()
+
+
+def vlm_adapter(config: Any, model: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The adapter that a VLM would have on its own, with those of `config`'s settings that it knows."""
+    from vla_rl.adapters.qwen2_5_vl import Qwen25VLAdapter
+    from vla_rl.adapters.vlm import VLMAdapter, VLMConfig
+
+    shared = {field.name: getattr(config, field.name) for field in fields(VLMConfig) if hasattr(config, field.name)}
+    adapter = VLMAdapter(VLMConfig(**shared | {"model": model}), device, dtype)
+    return (
+        Qwen25VLAdapter(adapter.config, device, dtype) if adapter.model_config.model_type == "qwen2_5_vl" else adapter
+    )
+
+
+def padded(rows: Sequence[Tensor]) -> Features:
+    tokens = nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+    lengths = torch.tensor([len(row) for row in rows], device=tokens.device)
+    return Features(tokens, torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None])

@@ -1,0 +1,277 @@
+"""What every robot adapter does: knowing its robots, real units in and out, and open-loop validation."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vla_rl.adapters.base import ModelAdapter
+from vla_rl.adapters.robot import bodies, open_loop
+from vla_rl.adapters.robot.bodies import Body, Statistics
+from vla_rl.config.schema import AdapterConfig, setting
+from vla_rl.errors import UserError, blaming, one_line
+from vla_rl.records import Action, Decision, Group, Observation, Robot, Sampling, Scores, Task
+from vla_rl.seeds import derive_seed
+
+ROBOT_FILE, FORMAT_VERSION = "robot.json", 1
+
+
+@dataclass
+class RobotConfig(AdapterConfig):
+    """A setting with `shape=True` is part of the trained model, so an export brings its own value."""
+
+    execute: int | None = setting(None, "Actions of a chunk that are carried out before the next. Unset: all.", low=1)
+
+
+@dataclass(eq=False)
+class Situation:
+    """One encoded observation."""
+
+    body: Body
+    inputs: Any
+    """The backbone's."""
+    state: np.ndarray
+    """Normalised, in the robot's own dimensions."""
+
+
+class RobotAdapter(ModelAdapter):
+    """Subclasses work on normalised chunks [steps, slots], and implement `act`, `score` and `imitate`."""
+
+    Config: ClassVar[type[AdapterConfig]] = RobotConfig
+    reads = "lerobot"
+    defaults: ClassVar[dict[str, Any]] = {"loss.clip_high": 0.28}
+    kind: ClassVar[str]
+
+    def __init__(self, config: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(config, *arguments, **options)
+        self._take_shape(strict=False)
+
+    @classmethod
+    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A preset that was asked for is left whole."""
+        return {key: value for key, value in cls.defaults.items() if not ("loss.name" in given and "loss." in key)}
+
+    @property
+    @abstractmethod
+    def chunk(self) -> int:
+        """Actions per decision."""
+
+    @property
+    def executed(self) -> int:
+        return self.config.execute or self.chunk
+
+    # Robots and their statistics
+
+    @cached_property
+    def bodies(self) -> dict[str, Body]:
+        return {name: Body.read(saved) for name, saved in self.fitted["robots"].items()}
+
+    @property
+    def width(self) -> int:
+        """Slots in the action layout."""
+        return len(self.fitted["actions"])
+
+    def fit(self, robots: Sequence[Robot]) -> None:
+        if self.executed > self.chunk:
+            raise UserError(f"adapter.execute={self.executed} must not exceed the chunk's length, {self.chunk}.")
+        self.fitted = self.fitted or self._exported.get("fitted") or {}
+        first = not self.fitted
+        if first:
+            self.fitted = {"robots": {}, "actions": [], "states": [], "cameras": 0} | self.fixed_layout()
+        for name in dict.fromkeys(robot.name for robot in robots):
+            same = [robot for robot in robots if robot.name == name]
+            if name not in self.fitted["robots"] and (first or any(robot.recordings for robot in same)):
+                self._add(self.measure(same), same[0], grow=first and not self.fixed_layout())
+        if not self.fitted["robots"]:
+            raise UserError(
+                f"adapter={self.config.name} has no robot or action statistics yet. Give a trained policy with run= "
+                "or init=, a LeRobot dataset with data.path=, or an env that has action_limits."
+            )
+        for robot in robots:
+            bodies.find_body(self.bodies, robot.name).check(robot)
+
+    def fixed_layout(self) -> dict[str, Any]:
+        """`actions`, `states` and `cameras`, if the model dictates them. Otherwise the first data does."""
+        return {}
+
+    def measure(self, robots: Sequence[Robot]) -> Body:
+        return bodies.measure(robots, self.action_statistics, self.state_statistics)
+
+    def action_statistics(self, actions: np.ndarray) -> Statistics:
+        return bodies.by_percentiles(actions)
+
+    def state_statistics(self, states: np.ndarray) -> Statistics:
+        return bodies.by_deviation(states)
+
+    def _add(self, body: Body, robot: Robot, grow: bool) -> None:
+        fitted = self.fitted
+        actions = bodies.place(robot.actions, fitted["actions"], grow)
+        states = bodies.place(robot.states, fitted["states"], grow)
+        if grow:
+            fitted["cameras"] = max(fitted["cameras"], len(robot.cameras))
+        if actions is None or states is None or len(robot.cameras) > fitted["cameras"]:
+            raise UserError(
+                f"{robot.source} has {len(robot.actions)} action dimensions, {len(robot.states)} state dimensions and "
+                f"{len(robot.cameras)} cameras, but the policy has room for {self.width}, {len(fitted['states'])} and "
+                f"{fitted['cameras']}. Start a new policy, on data=mix if it is to know several robots."
+            )
+        body.action.slots, body.state.slots = actions, states
+        fitted["robots"][body.name] = asdict(body)
+        vars(self).pop("bodies", None)
+
+    # Acting and learning
+
+    @abstractmethod
+    def read(self, observation: Observation, state: np.ndarray) -> Any:
+        """The model's inputs, given the normalised state."""
+
+    @abstractmethod
+    def act(self, model: Any, situations: Sequence[Situation], sampling: Sampling) -> list[Decision]:
+        """As `sample`. A decision's action is the `command` of its chunk."""
+
+    @abstractmethod
+    def score(self, model: Any, decisions: Sequence[Decision]) -> Scores:
+        """As `forward`."""
+
+    @abstractmethod
+    def imitate(self, situation: Situation, chunk: np.ndarray, steps: int, seed: int) -> tuple[int, Any]:
+        """The units and data of a recorded chunk [steps, own dimensions], of which the first `steps` are real."""
+
+    def encode(self, observation: Observation) -> Any:
+        if observation.videos:
+            raise UserError(f"adapter={self.config.name} reads cameras as images, not as video.")
+        body = bodies.find_body(self.bodies, observation.robot)
+        body.check_observation(observation)
+        state = body.state.normalise(np.zeros(0) if observation.state is None else np.asarray(observation.state))
+        return Situation(body, self.read(observation, state), state)
+
+    def sample(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
+        if sampling.top_k or sampling.top_p < 1:
+            raise UserError(f"adapter={self.config.name} has no rollout.top_k or top_p. Use rollout.temperature.")
+        return self.act(model, prompts, sampling)
+
+    def forward(self, model: nn.Module, decisions: Sequence[Decision], units: slice) -> Scores:
+        return self.score(model, decisions)
+
+    def demonstrate(self, prompt: Any, action: Action, seed: int) -> Decision:
+        if isinstance(action, str):
+            raise UserError(
+                f"adapter={self.config.name} can learn text only on a VLM backbone, from rows with no state."
+            )
+        recorded, size = np.atleast_2d(action)[: self.chunk], len(prompt.body.action.slots)
+        if recorded.shape[1] != size or not np.isfinite(recorded).all():
+            raise UserError(f"the action must be {size} finite numbers, not {recorded[0].tolist()}.")
+        units, data = self.imitate(prompt, self.whole_chunk(prompt.body, recorded), len(recorded), seed)
+        return Decision(prompt, recorded, units, data=data)
+
+    def whole_chunk(self, body: Body, actions: np.ndarray) -> np.ndarray:
+        """The first chunk of `actions`, normalised. Past the episode's end, the last action is held."""
+        return body.action.normalise(actions[np.minimum(np.arange(self.chunk), len(actions) - 1)])
+
+    def command(self, situation: Situation, chunk: np.ndarray) -> np.ndarray:
+        """What is carried out of a normalised chunk [steps, own dimensions], in the robot's units."""
+        if not np.isfinite(chunk).all():
+            raise UserError("The model's actions are not finite. Lower optim.lr, or set precision=fp32.")
+        return situation.body.action.restore(chunk[: self.executed])
+
+    def mask(self, body: Body, steps: int) -> np.ndarray:
+        """[chunk, slots]: the robot's own dimensions in the first `steps` actions."""
+        mask = np.zeros((self.chunk, self.width), bool)
+        mask[:steps, body.action.slots] = True
+        return mask
+
+    def own(self, situations: Sequence[Situation]) -> Tensor:
+        """[situations, 1, slots]: each robot's own dimensions."""
+        masks = {body: self.mask(body, 1)[:1] for body in {one.body for one in situations}}
+        return self.stack([masks[one.body] for one in situations])
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def stack(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        return self.tensor(np.stack(arrays))
+
+    def distinct(self, situations: Sequence[Situation]) -> tuple[list[Situation], Tensor]:
+        """Each situation once, and for each of those given, its place among them."""
+        places = {situation: place for place, situation in enumerate(dict.fromkeys(situations))}
+        return list(places), torch.tensor([places[one] for one in situations], device=self.device)
+
+    # Validation
+
+    def evaluate(self, model: nn.Module, groups: Sequence[Group]) -> list[dict[str, float]]:
+        recorded = [group for group in groups if open_loop.has_actions(group.task)]
+        situations = [group.episodes[0].decisions[0].prompt for group in recorded]
+        chunks = self._best_chunks(model, situations, [group.draw for group in recorded])
+        figures = {
+            group: open_loop.errors(group.task, situation.body, chunk)
+            for group, situation, chunk in zip(recorded, situations, chunks, strict=True)
+        }
+        return [figures.get(group, {}) for group in groups]
+
+    def illustrate(self, model: nn.Module, trajectory: Sequence[Task], path: Path) -> None:
+        chunks = []
+        for frame, task in enumerate(trajectory[:: self.executed]):
+            with blaming(task.name):
+                situation = self.encode(task.observation)
+            chunks += self._best_chunks(model, [situation], [frame])
+        open_loop.plot(trajectory[0], situation.body, chunks, path)
+
+    def _best_chunks(self, model: nn.Module, situations: Sequence[Situation], keys: Sequence[int]) -> list[np.ndarray]:
+        sampling = Sampling([derive_seed("open loop", key) for key in keys], temperature=0)
+        return [np.asarray(one.action) for one in self.act(model, situations, sampling)] if situations else []
+
+    # Export
+
+    @cached_property
+    def _exported(self) -> dict[str, Any]:
+        """The robot file of `adapter.model`, if that is an export of ours."""
+        if not (self.config.model and is_export(self.config.model)):
+            return {}
+        path = Path(self.config.model, ROBOT_FILE)
+        try:
+            saved = json.loads(path.read_bytes())
+            if (saved["format_version"], saved["adapter"]) != (FORMAT_VERSION, self.kind):
+                raise UserError(
+                    f"{path} is for adapter={saved['adapter']} in format {saved['format_version']}, and this is "
+                    f"adapter={self.kind}, which reads format {FORMAT_VERSION}."
+                )
+            if not [Body.read(body) for body in saved["fitted"]["robots"].values()]:
+                raise ValueError("it has no robot")
+            return {"fitted": saved["fitted"], "settings": dict(saved["settings"])}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"Cannot read the action statistics in {path}: {one_line(error)}. Export again.") from error
+
+    def _take_shape(self, strict: bool) -> None:
+        """Bring the settings in line with an export's. Unless `strict`, a default counts as not having been given."""
+        for name, value in self._exported.get("settings", {}).items():
+            mine = getattr(self.config, name, value)
+            if mine != value and (strict or mine != getattr(self.Config(), name)):
+                raise UserError(f"adapter.{name} is {mine}, but the policy was trained with {value}. Leave it out.")
+            setattr(self.config, name, value)
+
+    def export(self, model: nn.Module, path: Path) -> None:
+        shape = {one.name: getattr(self.config, one.name) for one in fields(self.config) if one.metadata.get("shape")}
+        saved = {"format_version": FORMAT_VERSION, "adapter": self.kind, "settings": shape, "fitted": self.fitted}
+        (path / ROBOT_FILE).write_text(json.dumps(saved))
+
+    def load_export(self, path: Path) -> nn.Module:
+        if not is_export(path):
+            raise UserError(f"{path} has no {ROBOT_FILE}, which holds a robot policy's action statistics.")
+        fitted, config = self.fitted, replace(self.config, model=str(path))
+        # A new adapter in this one's place, so that nothing cached comes from the other model.
+        self.__dict__ = vars(type(self)(replace(config), self.device, self.dtype))
+        self.config, self.fitted = config, fitted
+        self._take_shape(strict=True)
+        self.fit(())
+        return self.create_model()
+
+
+def is_export(place: str | Path) -> bool:
+    return (Path(place).expanduser() / ROBOT_FILE).is_file()

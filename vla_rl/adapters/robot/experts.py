@@ -1,0 +1,100 @@
+"""The networks of an action head. Each maps inputs [rows, positions, size] to outputs, given a context.
+
+`read` makes the context, once per observation. Its tensors have observations first, so `take` can repeat them.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vla_rl.adapters.robot.backbones import Features
+
+HEAD_SIZE = 32
+Context = tuple[Tensor, ...]
+
+
+def take(context: Context, rows: Tensor) -> Context:
+    return tuple(tensor.index_select(0, rows) for tensor in context)
+
+
+class Sizes(NamedTuple):
+    features: int
+    body: int
+    """Of the state and the masks that say which slots the robot has."""
+    positions: int
+    inputs: int
+    outputs: int
+    width: int
+    depth: int
+
+
+class MLPExpert(nn.Module):
+    """For a backbone that gives one vector. All positions see each other."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.observed = nn.Linear(sizes.features + sizes.body, sizes.width)
+        self.given = nn.Linear(sizes.positions * sizes.inputs, sizes.width, bias=False)
+        self.layers = nn.ModuleList(nn.Linear(sizes.width, sizes.width) for _ in range(sizes.depth - 1))
+        self.out = nn.Linear(sizes.width, sizes.positions * sizes.outputs)
+
+    def read(self, features: Features, body: Tensor) -> Context:
+        return (self.observed(torch.cat([features.tokens[:, 0], body], -1)),)
+
+    def forward(self, context: Context, inputs: Tensor) -> Tensor:
+        hidden = functional.silu(context[0] + self.given(inputs.flatten(1)))
+        for layer in self.layers:
+            hidden = functional.silu(layer(hidden))
+        return self.out(hidden).view(*inputs.shape[:2], -1).float()
+
+
+class TransformerExpert(nn.Module):
+    """Positions attend to each other, and to the backbone's features and the state."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.features, self.body = nn.Linear(sizes.features, sizes.width), nn.Linear(sizes.body, sizes.width)
+        self.given, self.places = nn.Linear(sizes.inputs, sizes.width), nn.Embedding(sizes.positions, sizes.width)
+        self.blocks = nn.ModuleList(_Block(sizes.width) for _ in range(sizes.depth))
+        self.out = nn.Linear(sizes.width, sizes.outputs)
+
+    def read(self, features: Features, body: Tensor) -> Context:
+        state = self.body(body)[:, None]
+        memory = _normed(torch.cat([state, self.features(_normed(features.tokens))], 1))
+        real = functional.pad(features.real, (1, 0), value=True)[:, None, None]
+        return state, real, *(block.remember(memory) for block in self.blocks)
+
+    def forward(
+        self, context: Context, inputs: Tensor, places: Tensor | None = None, past: dict[int, Tensor] | None = None
+    ) -> Tensor:
+        """With `places` [rows, positions], attention is causal. `past` then keeps keys and values between calls."""
+        state, real, *memories = context
+        hidden = state + self.given(inputs) + (self.places.weight if places is None else self.places(places))
+        for number, (block, memory) in enumerate(zip(self.blocks, memories, strict=True)):
+            queries, pairs = block.own(_normed(hidden)).tensor_split([hidden.shape[-1]], -1)
+            if past is not None:
+                pairs = past[number] = torch.cat([past[number], pairs], 1) if number in past else pairs
+            hidden = hidden + block.own_out(_attend(queries, pairs, None, places is not None and past is None))
+            hidden = hidden + block.cross_out(_attend(block.cross(_normed(hidden)), memory, real, False))
+            hidden = hidden + block.mlp(_normed(hidden))
+        return self.out(_normed(hidden)).float()
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.own, self.own_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        self.cross, self.cross_out = nn.Linear(width, width, bias=False), nn.Linear(width, width)
+        self.remember = nn.Linear(width, 2 * width, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+
+def _normed(values: Tensor) -> Tensor:
+    return functional.layer_norm(values.float(), values.shape[-1:])
+
+
+def _attend(queries: Tensor, pairs: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    q, k, v = (part.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for part in (queries, *pairs.chunk(2, -1)))
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal).transpose(1, 2).flatten(2)

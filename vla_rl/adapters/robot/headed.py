@@ -1,0 +1,219 @@
+"""A new action head on a backbone. A VLM backbone goes on reading and writing text as it did."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from vla_rl.adapters.robot import backbones, bodies, experts
+from vla_rl.adapters.robot.backbones import Features, Glimpse, SmallBackbone
+from vla_rl.adapters.robot.base import RobotAdapter, RobotConfig, Situation, is_export
+from vla_rl.config.schema import setting
+from vla_rl.errors import UserError, one_line
+from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores
+
+BACKBONE_FOLDER, WEIGHTS_FILE = "backbone", "model.safetensors"
+
+
+@dataclass
+class HeadedConfig(RobotConfig):
+    model: str | None = setting(None, "A VLM's Hub id or folder, or an export. Unset: the small built-in backbone.")
+    chunk: int = setting(8, "Actions per decision.", low=1, shape=True)
+    width: int = setting(256, "Of the head; a multiple of 32.", low=32, shape=True)
+    depth: int = setting(2, "Layers in the head.", low=1, shape=True)
+    image_size: int = setting(48, "What the built-in backbone resizes cameras to.", low=8, shape=True)
+    state_floor: float = setting(0.01, "The least std that a state dimension is divided by.", above=0, shape=True)
+    processor: dict[str, Any] = setting({}, "Passed to the VLM's processor.")
+    freeze_backbone: bool = setting(False, "Train the head alone. The VLM then runs once per observation.")
+    freeze_vision: bool | None = setting(None, "Leave the VLM's vision tower as it is. Unset: under LoRA.")
+    packing: bool = setting(True, "Put several observations in one row, where the VLM allows.", free=True)
+    attention: str = setting("auto", "For the vision tower and plain rows: auto, sdpa, eager, ...", free=True)
+    liger: bool = setting(True, "Use Liger's kernels on CUDA.", free=True)
+    trust_remote_code: bool = setting(False, "Run the code that comes with the model.", free=True)
+
+
+@dataclass(eq=False)
+class _Reading:
+    prompt: Any
+    features: Tensor | None = None
+    """A frozen VLM's, kept for the sampler, the reference and every epoch."""
+
+
+def _vlm_in(model: str | None) -> str | None:
+    if model and is_export(model):
+        folder = Path(model).expanduser() / BACKBONE_FOLDER
+        return str(folder) if folder.is_dir() else None
+    return model
+
+
+class HeadedAdapter(RobotAdapter):
+    """The model is `{"backbone": ..., "head": ...}`. A prompt that is no `Situation` is text for the VLM."""
+
+    @classmethod
+    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults, sft = super().defaults_given(given), given.get("trainer.name") == "sft"
+        if not _vlm_in(str(given.get("adapter.model") or "")):
+            return defaults | {"optim.lr": 2e-3 if sft else 3e-4, "batch_size": 128, "micro_batch": 1024}
+        return defaults if "optim.lr" in given else defaults | {"optim.group_lr.head": 2e-4 if sft else 2e-5}
+
+    @property
+    def chunk(self) -> int:
+        return self.config.chunk
+
+    @cached_property
+    def vlm(self) -> Any:
+        """The backbone's own adapter, or None for the built-in one."""
+        model = _vlm_in(self.config.model)
+        return model and backbones.vlm_adapter(self.config, model, self.device, self.dtype)
+
+    def state_statistics(self, states: np.ndarray) -> bodies.Statistics:
+        return bodies.by_deviation(states, self.config.state_floor)
+
+    # Building the model
+
+    def load_processor(self) -> Any:
+        return self.vlm and self.vlm.processor
+
+    @abstractmethod
+    def create_head(self, features: int) -> nn.Module:
+        """Anything with an expert's `read`."""
+
+    def create_expert(
+        self, features: int, positions: int, inputs: int, outputs: int, causal: bool = False
+    ) -> nn.Module:
+        config, body = self.config, 2 * len(self.fitted["states"]) + self.width
+        if config.width % experts.HEAD_SIZE:
+            raise UserError(f"adapter.width must be a multiple of {experts.HEAD_SIZE}, not {config.width}.")
+        sizes = experts.Sizes(features, body, positions, inputs, outputs, config.width, config.depth)
+        return experts.TransformerExpert(sizes) if self.vlm or causal else experts.MLPExpert(sizes)
+
+    def create_model(self) -> nn.Module:
+        if not self.vlm and (self.config.processor or self.config.freeze_vision):
+            raise UserError("adapter.processor and adapter.freeze_vision are for a VLM. Name one with adapter.model.")
+        backbone = self.vlm.create_model() if self.vlm else SmallBackbone(self.fitted["cameras"])
+        size = backbone.get_output_embeddings().weight.shape[1] if self.vlm else backbone.size  # type: ignore[operator,union-attr]
+        model = nn.ModuleDict({"backbone": backbone, "head": self.create_head(size)})
+        if self._exported:
+            path = Path(self.config.model, WEIGHTS_FILE)
+            try:
+                safetensors.torch.load_model(self._our_own(model), path)
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise UserError(f"Cannot load {path}: {one_line(error)[:300]} Export again.") from error
+        return model
+
+    def _our_own(self, model: Any) -> nn.Module:
+        return model.head if self.vlm else model
+
+    def freeze(self, model: Any, lora: bool) -> None:
+        if lora and (self.config.freeze_backbone or not self.vlm):
+            raise UserError("LoRA is for a VLM backbone that is not frozen. Set lora.rank=0.")
+        if self.config.freeze_backbone:
+            model.backbone.requires_grad_(False)
+        elif self.vlm:
+            self.vlm.freeze(model.backbone, lora)
+
+    def lora_layers(self, model: Any) -> list[str]:
+        return [f"backbone.{name}" for name in self.vlm.lora_layers(model.backbone)]
+
+    def new_parameters(self, model: Any) -> list[nn.Parameter]:
+        return list(model.head.parameters())
+
+    def get_transformer_layer_cls(self, model: Any) -> set[type[nn.Module]]:
+        """None of a frozen VLM's, which is not called for an observation that it has seen."""
+        is_called = self.vlm and not self.config.freeze_backbone
+        return self.vlm.get_transformer_layer_cls(model.backbone) if is_called else set()
+
+    def get_checkpointed_layer_cls(self, model: Any) -> set[type[nn.Module]]:
+        return self.vlm.get_checkpointed_layer_cls(model.backbone) if self.vlm else set()
+
+    def parameter_groups(self, model: Any) -> dict[str, list[nn.Parameter]]:
+        rest = (
+            self.vlm.parameter_groups(model.backbone) if self.vlm else {"backbone": list(model.backbone.parameters())}
+        )
+        return rest | {"head": self.new_parameters(model)}
+
+    def prepare(self, model: Any) -> None:
+        if self.vlm:
+            self.vlm.prepare(model.backbone)
+
+    def export(self, model: Any, path: Path) -> None:
+        super().export(model, path)
+        safetensors.torch.save_model(self._our_own(model), str(path / WEIGHTS_FILE))
+        if self.vlm:
+            self.vlm.export(model.backbone, path / BACKBONE_FOLDER)
+
+    # Features
+
+    def read(self, observation: Observation, state: np.ndarray) -> Any:
+        if self.vlm:
+            return _Reading(self.vlm.encode(replace(observation, state=None)))
+        return Glimpse.of(observation, self.config.image_size)
+
+    def context(self, model: Any, situations: Sequence[Situation]) -> experts.Context:
+        """For each situation. Siblings share one pass through the backbone."""
+        distinct, rows = self.distinct(situations)
+        states = len(self.fitted["states"])
+        body = np.zeros((len(distinct), 2 * states + self.width), np.float32)
+        for row, one in zip(body, distinct, strict=True):
+            row[one.body.state.slots] = one.state
+            row[states:][one.body.state.slots] = row[2 * states :][one.body.action.slots] = 1
+        features = self._features(model.backbone, [one.inputs for one in distinct])
+        return experts.take(model.head.read(features, self.tensor(body)), rows)
+
+    def _features(self, backbone: nn.Module, inputs: Sequence[Any]) -> Features:
+        if not self.vlm:
+            return backbone(inputs)
+        if not self.config.freeze_backbone:
+            return backbones.padded(self.vlm.path.read(backbone, [one.prompt for one in inputs]))
+        if new := [one for one in inputs if one.features is None]:
+            for one, features in zip(new, self.vlm.path.read(backbone, [one.prompt for one in new]), strict=True):
+                one.prompt, one.features = None, features
+        return backbones.padded([one.features for one in inputs])
+
+    # Text beside actions
+
+    def encode(self, observation: Observation) -> Any:
+        is_text = self.vlm and observation.robot is None and observation.state is None
+        return self.vlm.encode(observation) if is_text else super().encode(observation)
+
+    def sample(self, model: Any, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
+        decisions: dict[int, Decision] = {}
+        for acts, rows in _by_kind(prompts):
+            some = [prompts[row] for row in rows], replace(sampling, seeds=[sampling.seeds[row] for row in rows])
+            made = super().sample(model, *some) if acts else self.vlm.sample(model.backbone, *some)
+            decisions.update(zip(rows, made, strict=True))
+        return [decisions[row] for row in range(len(prompts))]
+
+    def demonstrate(self, prompt: Any, action: Action, seed: int) -> Decision:
+        if isinstance(prompt, Situation):
+            return super().demonstrate(prompt, action, seed)
+        if self.config.freeze_backbone:
+            raise UserError("a frozen backbone cannot learn text. Set adapter.freeze_backbone=false.")
+        return self.vlm.demonstrate(prompt, action, seed)
+
+    def plan(self, decisions: Sequence[Decision], micro_batch: int) -> list[Pass]:
+        if not self.vlm:
+            return super().plan(decisions, micro_batch)
+        return [
+            Pass([rows[place] for place in one.rows])
+            for _, rows in _by_kind([decision.prompt for decision in decisions])
+            for one in self.vlm.plan([decisions[row] for row in rows], micro_batch)
+        ]
+
+    def forward(self, model: Any, decisions: Sequence[Decision], units: slice) -> Scores:
+        if isinstance(decisions[0].prompt, Situation):
+            return self.score(model, decisions)
+        return self.vlm.forward(model.backbone, decisions, units)
+
+
+def _by_kind(prompts: Sequence[Any]) -> list[tuple[bool, list[int]]]:
+    """Whether they are a robot's, and their rows, for each kind of prompt that is present."""
+    kinds = [isinstance(prompt, Situation) for prompt in prompts]
+    return [(kind, [row for row, mine in enumerate(kinds) if mine == kind]) for kind in dict.fromkeys(kinds)]

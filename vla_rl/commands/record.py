@@ -1,0 +1,82 @@
+"""`record`: write the episodes of an env's scripted expert, or of a policy, as a LeRobot v3.0 dataset."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from vla_rl.commands import assembly
+from vla_rl.config.schema import Config
+from vla_rl.data_backends.lerobot import LeRobotWriter
+from vla_rl.data_backends.starts import TRAINING_STARTS, EnvStarts
+from vla_rl.envs.pool import EnvPool
+from vla_rl.envs.seats import Call
+from vla_rl.errors import UserError
+from vla_rl.parallel.world import World
+from vla_rl.records import Episode, Robot, Task
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.validation import validation_sampling
+from vla_rl.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 8
+"""Episodes whose pictures are in memory together."""
+
+
+def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
+    keys = {argument.partition("=")[0].partition(".")[0] for argument in arguments}
+    config = assembly.configure(arguments, world, uses=["env", "adapter"] if keys & {"run", "adapter"} else ["env"])
+    with world.together():
+        if world.size > 1 or not (config.env.name and config.output):
+            raise UserError("record runs in one process, and needs env= and output= (a new folder).")
+    path, kept, successes = Path(config.output or "").expanduser(), 0, []
+    with closing(EnvPool(config.env)) as envs:
+        if not (robots := envs.robots()):
+            raise UserError(f"env={config.env.name} is not a robot: it has no action_limits.")
+        with LeRobotWriter(path, robots[0], robots[0].fps or 10, config.record.video) as writer:
+            episodes = _episodes(config, world, envs, robots)
+            for episode in tqdm(episodes, desc="record", total=config.record.episodes, leave=False, disable=None):
+                successes.append(episode.success)
+                if not episode.error and (episode.success or config.record.keep == "all"):
+                    seen, actions, rewards = zip(*episode.steps, strict=True)
+                    writer.add_episode(seen, np.array(actions), rewards, episode.success)
+                    kept += 1
+            if not kept:
+                raise UserError(f"None of the {len(successes)} episodes could be kept: see record.keep and the log.")
+    known = [success for success in successes if success is not None]
+    share = sum(known) / len(known) if known else None
+    return [{"dataset": str(path), "episodes": kept, "dropped": len(successes) - kept, "success": share}]
+
+
+def _episodes(config: Config, world: World, envs: EnvPool, robots: Sequence[Robot]) -> Iterator[Episode]:
+    """On training starts that follow each other, so that an env's tasks take turns."""
+    starts, first = EnvStarts(config.data).training(), derive_seed(config.seed, "record")
+    play = partial(_expert, envs)
+    if config.run or config.adapter.name:
+        adapter = assembly.make_adapter(config, world)
+        policy, collector = assembly.load_policy(config, adapter, world, robots), Collector(adapter, AT_ONCE, envs=envs)
+        act = partial(collector.act, size=1, sampling=validation_sampling(config), seed=config.seed, watch="record")
+        play = partial(lambda tasks: [one.episodes[0] for one in policy.infer(partial(act, tasks=tasks))])
+    for start in range(0, config.record.episodes, AT_ONCE):
+        numbers = range(config.record.episodes)[start : start + AT_ONCE]
+        yield from play({number: starts[(first + number) % TRAINING_STARTS] for number in numbers})
+
+
+def _expert(envs: EnvPool, tasks: dict[int, Task]) -> list[Episode]:
+    names, episodes = [task.name for task in tasks.values()], [Episode() for _ in tasks]
+    calls = [Call(seat, "start", (task.seed, "record")) for seat, task in enumerate(tasks.values())]
+    while calls:
+        outcomes = list(zip(calls, envs.run(calls), strict=True))
+        for call, outcome in outcomes:
+            outcome.add_to(episodes[call.seat])
+            if outcome.error:
+                episodes[call.seat].error = outcome.error
+                log.warning("Skipping %s: %s", names[call.seat], outcome.error)
+        calls = [Call(call.seat, "act", (None,)) for call, outcome in outcomes if outcome.observation is not None]
+    return episodes

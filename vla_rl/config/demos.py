@@ -1,0 +1,58 @@
+"""The settings of the demo's stages: its recipe in configs/demo/, and then the user's."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.layers import as_layer, read_arguments, read_yaml, recipe_folder, section_of, text_of
+from vla_rl.config.loading import load_config
+from vla_rl.errors import UserError, unknown
+
+ADAPTERS = ("action_tokens", "flow")
+STAGES = ("recording", "sft", "grpo", "validate")
+STAGES_OF = {
+    "seed": ("recording", "sft", "grpo"),
+    "env": ("recording", "grpo", "validate"),
+    "adapter": ("sft",),
+    "device": STAGES,
+    "precision": STAGES,
+    "micro_batch": ("sft", "grpo"),
+    "record": ("recording",),
+    "data": ("sft",),
+    "batch_size": ("sft",),
+    "validation": ("validate",),
+}
+"""Where a setting goes that names no stage. All others go to GRPO."""
+
+
+class Demo:
+    """`sft.steps=10` is for one stage. The stages are recording, sft, grpo and validate."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        given = read_arguments(arguments)
+        for key in {"config", "run", "init", "trainer.name", "data.name", "data.path"} & set(given):
+            raise UserError(f"demo sets {key.removesuffix('.name')}= itself. For a run of your own, use train.")
+        self.env, self.adapter = text_of(given, "env.name") or "tabletop", text_of(given, "adapter.name") or ADAPTERS[0]
+        recipes = {path.stem: path for path in (recipe_folder() / "demo").glob("*.yaml")}
+        for kind, name, valid in (("env", self.env, recipes), ("adapter", self.adapter, ADAPTERS)):
+            if name not in valid:
+                raise unknown(f"{kind} for the demo", name, valid)
+        self.output = Path(text_of(given, "output") or f"runs/demo-{self.env}-{self.adapter}").expanduser()
+        self._recipe = {key: value.parsed for key, value in read_yaml(recipes[self.env]).items()}
+        self._given = [argument for argument in arguments if not argument.startswith(("output=", "env=", "adapter="))]
+        for stage in STAGES:  # A mistake in the last one should not wait for the others.
+            load_config([*self.settings(stage), "data=lerobot" if stage == "sft" else f"adapter={self.adapter}"])
+
+    def settings(self, stage: str, **places: Any) -> list[str]:
+        recipe = as_layer(self._recipe[stage] | self._recipe[self.adapter].get(stage, {}))
+        settings = [f"adapter={self.adapter}" if stage == "sft" else f"env={self.env}"]
+        settings += [f"{key}={value}" for key, value in places.items()]
+        settings += [f"{key}={json.dumps(value.parsed).strip(chr(34))}" for key, value in recipe.items()]
+        for argument in self._given:
+            section = section_of(argument.partition("=")[0])
+            if section == stage:
+                settings.append(argument.removeprefix(f"{stage}."))
+            elif section not in STAGES and stage in STAGES_OF.get(section, ("grpo",)):
+                settings.append(argument)
+        return settings

@@ -1,0 +1,133 @@
+"""`env=Name-v0`: any Gymnasium env with continuous actions, through a mapping of its keys."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from PIL import Image
+
+from vla_rl.config.schema import EnvConfig, setting
+from vla_rl.envs.base import Env, Transition
+from vla_rl.errors import UserError, one_line, unknown
+from vla_rl.plugins import is_gymnasium_id, load_target
+from vla_rl.records import Action, Observation
+
+WHOLE, RENDERED = "observation", "render"
+"""The keys of an observation that is one array, and of the env's own picture."""
+SUCCESS_KEYS = ("is_success", "success")
+
+
+@dataclass
+class GymConfig(EnvConfig):
+    max_steps: int = setting(1000, "The most steps in an episode, if the env does not end it before.", low=1)
+    options: dict[str, Any] = setting({}, "Passed to gymnasium.make, such as env.options.obs_type=pixels_agent_pos.")
+    cameras: list[str] | None = setting(None, "Keys such as pixels.top, or render. Unset: every image, by name.")
+    state: list[str] | None = setting(None, "Keys to join. Unset: agent_pos, or else every vector, by name.")
+    instruction: str | None = setting(None, "Unset: the env's task_description, if it has one.")
+    success: str | None = setting(None, "The key in info. Unset: is_success or success.")
+    reward: str = setting(
+        "auto",
+        "success gives 1 and ends the episode; env sums the env's own; auto is success if info reports it.",
+        choices=("auto", "success", "env"),
+    )
+
+
+class Gym(Env):
+    Config = GymConfig
+
+    def __init__(self, config: GymConfig) -> None:
+        super().__init__(config)
+        self._env = _make(config.name or "", config.options)
+        space = self._env.action_space
+        if not isinstance(space, gymnasium.spaces.Box):
+            raise UserError(f"env={config.name} has the action space {space}. A robot policy needs a Box.")
+        self._space, self.action_limits = space, (space.low.ravel(), space.high.ravel())
+        self.fps = self._env.metadata.get("render_fps") or self.fps
+
+    def reset(self, seed: int) -> Observation:
+        raw, _ = self._env.reset(seed=seed)
+        self._succeeded: bool | None = None
+        return self._observe(raw)
+
+    def step(self, action: Action) -> Transition:
+        shaped = np.asarray(action, self._space.dtype).reshape(self._space.shape)
+        raw, reward, terminated, truncated, info = self._env.step(shaped)
+        key = self.config.success or next((key for key in SUCCESS_KEYS if key in info), SUCCESS_KEYS[0])
+        if key in info:
+            self._succeeded = bool(self._succeeded or info[key])
+        done = terminated or truncated
+        if done and self._succeeded is None and (self.config.success or self.config.reward == "success"):
+            raise unknown(f"key in the info of env={self.config.name}", key, map(str, info), " Set env.success.")
+        if self.config.reward == "success" or (self.config.reward == "auto" and self._succeeded is not None):
+            reward, done = bool(self._succeeded), done or bool(self._succeeded)
+        return Transition(partial(self._observe, raw), float(reward), done, self._succeeded)
+
+    def render(self) -> Image.Image | None:
+        return _picture(RENDERED, self._env.render()) if self._env.render_mode == "rgb_array" else None
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _observe(self, raw: Any) -> Observation:
+        config, arrays = self.config, dict(sorted(_flattened(raw)))
+        cameras, state = config.cameras, config.state
+        if cameras is None:
+            cameras = [key for key, value in arrays.items() if value.ndim == 3]
+        if state is None:
+            vectors = [key for key, value in arrays.items() if value.ndim <= 1 and value.dtype.kind in "biuf"]
+            state = ["agent_pos"] if "agent_pos" in arrays else vectors
+        if RENDERED in cameras:
+            arrays[RENDERED] = np.asarray(self._env.render())
+        for name, keys in (("cameras", cameras), ("state", state)):
+            for key in keys:
+                if key not in arrays:
+                    raise unknown(f"key in env.{name}", key, arrays)
+        self.cameras = [key.rpartition(".")[2] for key in cameras]
+        images = [_picture(key, arrays[key]) for key in cameras]
+        numbers = np.concatenate([arrays[key].ravel() for key in state]).astype(np.float32) if state else None
+        return Observation.ask(self._instruction(), images, numbers)
+
+    def _instruction(self) -> str:
+        if self.config.instruction is None and self._env.has_wrapper_attr("task_description"):
+            return str(self._env.get_wrapper_attr("task_description"))
+        return self.config.instruction or ""
+
+
+def _make(name: str, options: dict[str, Any]) -> gymnasium.Env:
+    if not is_gymnasium_id(name):
+        return load_target("env", name)(**options)
+    try:
+        env = gymnasium.make(name, **options)
+        if env.render_mode is None and "render_mode" not in options and "rgb_array" in env.metadata["render_modes"]:
+            env.close()
+            env = gymnasium.make(name, render_mode="rgb_array", **options)
+    except gymnasium.error.Error as error:
+        raise UserError(
+            f"Gymnasium cannot make env={name}: {one_line(error)} If a package registers it, write env=package:{name}."
+        ) from error
+    return env
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(value, Mapping | tuple):
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flattened(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key or WHOLE, np.asarray(value)
+
+
+def _picture(key: str, value: Any) -> Image.Image:
+    pixels = np.asarray(value)
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype.kind == "f" and pixels.size and pixels.min() >= 0 and pixels.max() <= 1:
+        pixels = (pixels * 255).round().astype(np.uint8)
+    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise UserError(
+            f"The env's '{key}' is {pixels.dtype} {list(pixels.shape)}, not an image of bytes or of floats from 0 "
+            "to 1. Choose the cameras with env.cameras."
+        )
+    return Image.fromarray(np.array(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)).convert("RGB")

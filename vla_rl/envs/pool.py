@@ -1,0 +1,56 @@
+"""Steps many episodes at once, in this process or in workers. A worker's crash or hang costs one episode."""
+
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+
+from vla_rl.config.schema import EnvConfig
+from vla_rl.envs.seats import Call, Outcome, Seats
+from vla_rl.envs.worker import Worker
+from vla_rl.errors import UserError
+from vla_rl.plugins import load_plugin
+from vla_rl.records import Robot
+
+MAX_DEFAULT_WORKERS = 16
+
+
+class EnvPool:
+    def __init__(self, config: EnvConfig) -> None:
+        self.config = config
+        count = _default_workers(config) if config.workers is None else config.workers
+        self._here = Seats(config)
+        self._workers = [Worker(config) for _ in range(count)]
+        self.close = weakref.finalize(self, _close, [self._here, *self._workers])
+
+    def run(self, calls: Sequence[Call]) -> list[Outcome]:
+        """One outcome per call. A seat may appear once."""
+        if not self._workers:
+            return [self._here.answer(call) for call in calls]
+        for number, worker in enumerate(self._workers):
+            worker.give([call for call in calls if call.seat % len(self._workers) == number])
+        outcomes: dict[int, Outcome] = {}
+        while busy := [worker for worker in self._workers if worker.waiting]:
+            wait([worker.connection for worker in busy], min(worker.deadline for worker in busy) - time.monotonic())
+            for worker in busy:
+                outcomes |= worker.collect()
+        return [outcomes[call.seat] for call in calls]
+
+    def robots(self) -> list[Robot]:
+        (outcome,) = self.run([Call(0, "describe")])
+        if outcome.error:
+            raise UserError(f"env={self.config.name} cannot start: {outcome.error}.")
+        return [outcome.robot] if outcome.robot else []
+
+
+def _default_workers(config: EnvConfig) -> int:
+    if load_plugin("env", config.name or "").in_process:
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(MAX_DEFAULT_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def _close(parts: Sequence[Seats | Worker]) -> None:
+    for part in parts:
+        part.close()

@@ -1,0 +1,186 @@
+"""Plays episodes on envs: a chunk at a time, with every fault turned into a failed episode."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL.Image import Image
+
+from vla_rl.config.schema import EnvConfig
+from vla_rl.envs.base import Env
+from vla_rl.errors import UserError, describe
+from vla_rl.plugins import load_plugin
+from vla_rl.records import Action, Episode, Observation, Robot, Step
+
+log = logging.getLogger(__name__)
+
+
+class Call(NamedTuple):
+    """A method of `Seat`, and its arguments."""
+
+    seat: int
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass
+class Outcome:
+    observation: Observation | None = None
+    """None when the episode is over."""
+    reward: float = 0.0
+    success: bool | None = None
+    taken: int = 0
+    """How many of a chunk's actions were carried out."""
+    label: str = ""
+    frames: list[Image] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    error: str | None = None
+    robot: Robot | None = None
+
+    def add_to(self, episode: Episode) -> None:
+        episode.reward, episode.success = (episode.reward or 0.0) + self.reward, self.success
+        episode.frames += self.frames
+        episode.steps += self.steps
+
+
+class Seat:
+    """One env, used for one episode after another."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._env: Env | None = None
+        self._seen: Observation | None = None
+        self._watch, self._steps = "", 0
+        self._lost = "the env was lost with its worker process"
+
+    @property
+    def env(self) -> Env:
+        if self._env is None:
+            cls = load_plugin("env", self._config.name or "")
+            try:
+                self._env = cls(self._config)
+            except UserError:
+                raise
+            except Exception as error:
+                raise UserError(f"Cannot make env={self._config.name}: {describe(error)}.") from error
+        return self._env
+
+    def call(self, method: str, arguments: Sequence[Any]) -> Outcome:
+        try:
+            outcome = getattr(self, method)(*arguments)
+        except UserError:
+            raise
+        except Exception as error:
+            outcome = Outcome(error=f"the env raised {describe(error)}")
+        if outcome.error:
+            self._lost = outcome.error
+            self.close()
+        return outcome
+
+    def describe(self) -> Outcome:
+        """The env's robot, if it has one."""
+        env = self.env
+        if env.action_limits is None:
+            return Outcome()
+        seen = self._look(env.reset(0))
+        low, high = (np.asarray(limit, np.float32).ravel() for limit in env.action_limits)
+        actions, states = (list(map(str, range(size))) for size in (len(low), np.size(seen.state)))
+        cameras = list(env.cameras) or [f"camera{index}" for index in range(len(seen.images))]
+        source, states = f"env={self._config.name}", [] if seen.state is None else states
+        return Outcome(robot=Robot(seen.robot or "", source, actions, states, cameras, (), (low, high), env.fps))
+
+    def start(self, seed: int, watch: str = "") -> Outcome:
+        """`watch` is "film" to keep a picture of each step, or "record" to keep what the policy could have seen."""
+        self._watch, self._steps = watch, 0
+        self._seen = self._look(self.env.reset(seed))
+        return Outcome(self._seen, label=self.env.label, frames=self._picture(self._seen))
+
+    def act(self, action: Action | None) -> Outcome:
+        """Carry out an action or a chunk, up to the episode's end. None is one action of the expert's."""
+        if self._seen is None:
+            return Outcome(error=self._lost)
+        action = self.env.expert() if action is None else action
+        outcome, chunk = Outcome(), self._chunk(action)
+        for one in chunk:
+            step = self.env.step(one)
+            self._steps += 1
+            outcome.taken += 1
+            outcome.reward += float(step.reward)
+            outcome.success = None if step.success is None else bool(step.success)
+            if not math.isfinite(outcome.reward):
+                raise ValueError(f"its reward is {outcome.reward}")
+            if self._watch == "record":
+                outcome.steps.append(Step(self._seen, one, float(step.reward)))
+            over = step.done or self._steps >= self._config.max_steps
+            if self._watch or (not over and outcome.taken == len(chunk)):
+                self._seen = self._look(step.observation() if callable(step.observation) else step.observation)
+                outcome.frames += self._picture(self._seen)
+            if over:
+                self._seen = None
+                break
+        outcome.observation = self._seen
+        return outcome
+
+    def replay(self, history: Sequence[Call], expected: Observation) -> Outcome:
+        """Bring a new env to where a lost one was."""
+        for _, method, arguments in history:
+            getattr(self, method)(*arguments)
+        if self._seen is None or not self._seen.same_as(expected):
+            return Outcome(error=f"{self._lost}, and its actions did not lead to the same state again")
+        return Outcome(self._seen)
+
+    def close(self) -> None:
+        env, self._env, self._seen = self._env, None, None
+        try:
+            if env:
+                env.close()
+        except Exception as error:
+            log.warning("Closing env=%s raised %s.", self._config.name, describe(error))
+
+    def _chunk(self, action: Action) -> Sequence[Action]:
+        limits = self.env.action_limits
+        if limits is None:
+            return list(action) if isinstance(action, np.ndarray) and action.ndim == 2 else [action]
+        if isinstance(action, str):
+            raise UserError(f"env={self._config.name} takes arrays, not text. Use adapter=action_tokens or flow.")
+        chunk = np.atleast_2d(action)
+        if chunk.shape[1] != np.size(limits[0]):
+            raise UserError(
+                f"env={self._config.name} takes actions of size {np.size(limits[0])}, but got {chunk.shape[1]}."
+            )
+        return list(np.clip(chunk, *limits).astype(np.float32))
+
+    def _look(self, seen: Observation) -> Observation:
+        """A copy, since simulators write to their arrays, with the robot's name."""
+        if not isinstance(seen, Observation):
+            raise UserError(f"env={self._config.name} must give a vla_rl.Observation, not {type(seen).__name__}.")
+        state = None if seen.state is None else np.array(seen.state)
+        if state is not None and not np.isfinite(state).all():
+            raise ValueError(f"its state is {state.tolist()}")
+        own = self.env.action_limits is not None and (self._config.name or "").rpartition(":")[2]
+        return replace(seen, state=state, robot=self._config.robot or seen.robot or own or None)
+
+    def _picture(self, seen: Observation) -> list[Image]:
+        if self._watch != "film":
+            return []
+        picture = self.env.render()
+        return seen.images[:1] if picture is None else [picture]
+
+
+class Seats:
+    """Any number of seats in one process."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._seats: dict[int, Seat] = defaultdict(partial(Seat, config))
+
+    def answer(self, call: Call) -> Outcome:
+        return self._seats[call.seat].call(call.method, call.arguments)
+
+    def close(self) -> None:
+        while self._seats:
+            self._seats.popitem()[1].close()

@@ -1,0 +1,144 @@
+"""A process that holds some seats, and its handle in the trainer.
+
+It is a fresh interpreter, not a fork: simulators' GL contexts get on with neither CUDA nor triton.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, Pipe
+
+from vla_rl.config.schema import EnvConfig
+from vla_rl.envs.seats import Call, Outcome, Seats
+from vla_rl.errors import UserError
+from vla_rl.plugins import load_plugin
+from vla_rl.records import Observation
+
+IMPORT_SECONDS, CLOSE_SECONDS = 300.0, 5.0
+PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from vla_rl.envs.worker import serve; serve(*sys.argv[1:3])"
+
+
+class Worker:
+    """Answers come one at a time, so it is known which episode a dead worker was at.
+
+    A new worker replays the others from their seeds and actions.
+    """
+
+    connection: Connection
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready = False
+        self._live: dict[int, tuple[list[Call], Observation]] = {}
+        self.waiting: deque[Call] = deque()
+        self.deadline = 0.0
+
+    def give(self, calls: Sequence[Call]) -> None:
+        if not calls:
+            return
+        if self._process is None:
+            self._start()
+            anew = {call.seat for call in calls if call.method == "start"}
+            calls = [*(Call(seat, "replay", kept) for seat, kept in self._live.items() if seat not in anew), *calls]
+        self.waiting.extend(calls)
+        self._wind_clock()
+        with contextlib.suppress(OSError):  # `collect` finds out that it has died.
+            self.connection.send(list(calls))
+
+    def collect(self) -> dict[int, Outcome]:
+        """The outcomes that have come, by seat."""
+        outcomes = {}
+        while self.waiting and (answer := self._receive()) is not None:
+            call = self.waiting.popleft()
+            history, _ = self._live.pop(call.seat, ([], None))
+            if answer.observation is not None:
+                history = {"start": [call], "replay": history}.get(call.method) or [*history, call]
+                self._live[call.seat] = history, answer.observation
+            if call.method != "replay":
+                outcomes[call.seat] = answer
+            if self._process is None:
+                rest, self.waiting = [call for call in self.waiting if call.method != "replay"], deque()
+                self.give(rest)
+        return outcomes
+
+    def _receive(self) -> Outcome | None:
+        """The answer to the first waiting call, or None if it is too early to tell."""
+        try:
+            while self.connection.poll():
+                answer = self.connection.recv()
+                if isinstance(answer, str):
+                    self.close()
+                    raise UserError(answer)
+                self._ready = True
+                self._wind_clock()
+                if answer is not None:
+                    return answer
+            if time.monotonic() < self.deadline:
+                return None
+            reason = f"the env hung for more than env.timeout={self._config.timeout:g} seconds"
+            self._stop(0)
+        except (EOFError, OSError):
+            reason = f"the env's process died with exit code {self._stop(CLOSE_SECONDS)}"
+        if not self._ready:
+            raise UserError(f"env={self._config.name} cannot be imported in a worker: {reason}. Try env.workers=0.")
+        return Outcome(error=reason)
+
+    def _wind_clock(self) -> None:
+        self.deadline = time.monotonic() + (self._config.timeout if self._ready else IMPORT_SECONDS)
+
+    def _start(self) -> None:
+        self.connection, theirs = Pipe()
+        self._ready = False
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", PROGRAM, str(theirs.fileno()), self._config.name or "", *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # stdout is for results.
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            )
+        self.connection.send(self._config)
+
+    def _stop(self, patience: float) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        self.connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(patience)
+        process.kill()
+        return process.wait()
+
+    def close(self) -> None:
+        self.waiting.clear()
+        self._live.clear()
+        self._stop(CLOSE_SECONDS)
+
+
+def serve(descriptor: str, name: str) -> None:
+    """Send None when ready, and then an `Outcome` for each call, or the text of a user's mistake."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
+    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
+    connection = Connection(int(descriptor))
+    load_plugin("env", name)  # The settings' class may be in the env's file.
+    with contextlib.closing(Seats(connection.recv())) as seats, contextlib.suppress(EOFError, ConnectionError):
+        connection.send(None)
+        try:
+            while True:
+                for call in connection.recv():
+                    connection.send(seats.answer(call))
+        except UserError as error:
+            connection.send(str(error))
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
