@@ -53,6 +53,11 @@ def find_clips(folder: Folder, metadata: Metadata, episodes: Sequence[Recorded],
     if metadata.features[key]["dtype"] == "image":
         starts = {table: _group_starts(table, key) for table in dict.fromkeys(one.table for one in episodes)}
         return [Embedded(episode.table, key, episode.rows, starts[episode.table]) for episode in episodes]
+    if unlisted := [episode.index for episode in episodes if not metadata.lists_video(episode.index, key)]:
+        raise UserError(
+            f"{folder.root / 'meta/episodes'} lists no video of the camera '{short_name(key)}' for episode "
+            f"{unlisted[0]}. Leave the camera out of data.cameras, or the episode out of data.episodes."
+        )
     places = [tuple(metadata.video_places(episode.index, key)) for episode in episodes]
     distinct = list(dict.fromkeys(places))
     paths = {one: path for one, path in zip(distinct, folder.find_each(distinct), strict=True) if path}
@@ -63,7 +68,7 @@ def find_clips(folder: Folder, metadata: Metadata, episodes: Sequence[Recorded],
         choose = f" choose the episodes that have theirs with data.episodes=[{listed}]," if whole else ""
         raise UserError(
             f"Episode {episodes[lacking].index} has no video of the camera '{short_name(key)}': "
-            f"{folder.root / places[lacking][-1]} is missing ({len(episodes) - len(whole)} of {len(episodes)} episodes "
+            f"{folder.root / places[lacking][0]} is missing ({len(episodes) - len(whole)} of {len(episodes)} episodes "
             f"lack it). Download the videos,{choose} or leave the camera out of data.cameras (data.cameras=[] is none)."
         )
     headers = {path: _header(path, metadata.fps) for path in paths.values()}
@@ -89,7 +94,7 @@ def _has_files(folder: Folder, metadata: Metadata, episodes: Sequence[Recorded],
     return folder.has_any(
         metadata.video_places(index, key)
         for index in chain((episode.index for episode in episodes), metadata.episodes)
-        if not metadata.shares_files or metadata.episodes[index].values.get(f"videos/{key}/file_index") is not None
+        if metadata.lists_video(index, key)
     )
 
 

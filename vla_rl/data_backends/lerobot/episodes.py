@@ -39,11 +39,11 @@ def read_episodes(
     by_table: dict[Places, list[int]] = {}
     for index in indices:
         by_table.setdefault(tuple(metadata.table_places(index)), []).append(index)
-    found = {}
+    found: dict[int, Recorded] = {}
     for (places, wanted), path in zip(by_table.items(), folder.find_each(list(by_table)), strict=True):
         if path is None:
             raise UserError(
-                f"Episode {wanted[0]} has no table: {folder.root / places[-1]} is missing. "
+                f"Episode {wanted[0]} has no table: {folder.root / places[0]} is missing. "
                 "Download it, or choose other episodes with data.episodes."
             )
         found |= {episode.index: episode for episode in _read_table(path, metadata, wanted, action, state)}

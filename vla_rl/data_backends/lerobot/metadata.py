@@ -1,5 +1,6 @@
 """The `meta/` folder, in one form for all versions: features, instructions, and where each episode's files are."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 from vla_rl.data_backends.lerobot.files import Places, open_table, refuse_pointer
 from vla_rl.data_backends.tables import read_table
 from vla_rl.errors import UserError
+
+log = logging.getLogger(__name__)
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 V2_PATHS = {
@@ -51,7 +54,7 @@ class Entry:
 
 
 class Metadata:
-    """Totals, splits, shapes, codecs and statistics are never read, since published ones are often wrong."""
+    """Totals, splits, shapes, codecs and statistics are never relied on, since published ones are often wrong."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -78,6 +81,8 @@ class Metadata:
         self.features: dict[str, dict[str, Any]] = features
         episodes = list(self._episode_tables()) if self.shares_files else self._json("episodes.jsonl")
         self.episodes = _by_index(episodes, "episode_index")
+        if isinstance(total := info.values.get("total_episodes"), int) and total > len(self.episodes):
+            log.warning("%s declares %d episodes, but only %d are listed beside it.", path, total, len(self.episodes))
         tasks = list(self._task_table()) if self.shares_files else self._json("tasks.jsonl")
         self.instructions = {index: entry.text("task") for index, entry in _by_index(tasks, "task_index").items()}
 
@@ -88,6 +93,9 @@ class Metadata:
 
     def table_places(self, episode: int) -> Places:
         return self._places("data_path", episode, "data", "")
+
+    def lists_video(self, episode: int, key: str) -> bool:
+        return not self.shares_files or self.episodes[episode].values.get(f"videos/{key}/file_index") is not None
 
     def video_places(self, episode: int, key: str) -> Places:
         return self._places("video_path", episode, f"videos/{key}", key)
@@ -118,8 +126,8 @@ class Metadata:
 
     def _file(self, name: str) -> Path:
         path = self._root / "meta" / name
-        if not path.is_file():
-            raise UserError(f"{path} is missing. Download or copy the dataset's whole meta folder.")
+        if not path.is_file() or not path.stat().st_size:
+            raise UserError(f"{path} is missing or empty. Download or copy the dataset's whole meta folder.")
         return path
 
     def _json(self, name: str) -> list[Entry]:

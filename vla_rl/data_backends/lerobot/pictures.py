@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vla_rl.data_backends.lerobot.episodes import LEAVE_OUT
 from vla_rl.data_backends.lerobot.files import open_table
 from vla_rl.data_backends.lerobot.video import Movie
 from vla_rl.data_backends.media import load_image, locate
+from vla_rl.errors import UserError
 
 CACHE_BYTES = 256 * 2**20
 ENTRY_BYTES = 512
@@ -106,7 +108,10 @@ class Pictures:
             with open_table(clip.path) as file:
                 encoded = file.read_row_group(group, [clip.key], use_threads=False)[clip.key]
             self._cache.put((clip.path, clip.key, group), encoded)
-        pixels = np.asarray(load_image(locate(encoded[row - clip.group_starts[group]].as_py(), self._root)))
+        try:
+            pixels = np.asarray(load_image(locate(encoded[row - clip.group_starts[group]].as_py(), self._root)))
+        except UserError as error:
+            raise UserError(f"{clip.path} has a bad picture in '{clip.key}'. {LEAVE_OUT} Cause: {error}") from error
         self._cache.put((clip, frame), pixels)
         return pixels
 
