@@ -10,13 +10,26 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
-from tests.support.runs import TOYS, write_rows  # noqa: E402
+from tests.support import robots, tiny  # noqa: E402
+from tests.support.runs import TOYS, command, write_rows  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return functools.cache(lambda name: tiny.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def pi0_folder(tmp_path_factory):
+    return functools.cache(lambda kind: robots.save_pi0(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def rail_data(tmp_path_factory):
+    """Twelve episodes of the rail's expert."""
+    folder = tmp_path_factory.mktemp("recorded") / "rail"
+    command("record", *robots.RAIL, "record.episodes=12", f"output={folder}")
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -43,5 +56,5 @@ def mixed_rows(tmp_path_factory):
 @pytest.fixture(scope="session")
 def public_data():
     if not os.environ.get("VLA_RL_TEST_DATA"):
-        pytest.skip("VLA_RL_TEST_DATA does not name a folder with gsm8k/ and mathvision/")
+        pytest.skip("VLA_RL_TEST_DATA does not name the folder of public data")
     return Path(os.environ["VLA_RL_TEST_DATA"])

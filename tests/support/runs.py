@@ -82,12 +82,12 @@ def _rounded(samples):
     return [(row["step"], row["task"], row["prompt"], row.get("completion")) for row in samples]
 
 
-def policy_for(*settings):
+def policy_for(*settings, robots=()):
     """A policy in this process, as training would start with it."""
     config, world = load_config(list(map(str, settings))), World()
     world.use_device("cpu")
     adapter = assembly.make_adapter(config, world)
-    model = Weights.start(config, adapter, None).model
+    model = Weights.start(config, adapter, None, robots).model
     return Policy(adapter, model, world, activation_checkpointing=bool(config.activation_checkpointing))
 
 

@@ -1,6 +1,8 @@
 """`env=tabletop`: coloured blocks seen from above, and an instruction that names one."""
 
+import math
 from dataclasses import dataclass
+from random import Random
 
 import numpy as np
 from PIL import Image
@@ -11,7 +13,7 @@ from vla_rl.errors import UserError, unknown
 from vla_rl.records import Action, Observation
 
 COLOURS = {"red": (225, 60, 50), "green": (60, 190, 80), "blue": (70, 110, 240)}
-TABLE, HAND, PAD = (40, 40, 46), (245, 245, 245), (150, 130, 60)
+TABLE, HAND, PAD = (40, 40, 46), (200, 200, 200), (130, 115, 60)
 # The table spans -1 to 1. Blocks collide as discs.
 BLOCK_RADIUS, HAND_RADIUS, STRIDE, NEAR = 0.12, 0.07, 0.15, 0.14
 INSTRUCTIONS = {"reach": "move to the {} block", "push": "push the {} block onto the pad"}
@@ -50,12 +52,12 @@ class Tabletop(Env):
             raise unknown("task in env.tasks", task, INSTRUCTIONS)
 
     def reset(self, seed: int) -> Observation:
-        random = np.random.RandomState(seed)
+        random = Random(seed)
         self.label = self.config.tasks[seed % len(self.config.tasks)]
         places = _apart(random, 0.8 if self.label == "reach" else 0.62)
         self.hand, self.pad, self.blocks = places[0], places[1], places[2:]
-        self.named, self.time = random.randint(len(COLOURS)), 0
-        self._misjudged = random.normal(size=2) * self.config.expert_error
+        self.named, self.time = random.randrange(len(COLOURS)), 0
+        self._misjudged = np.array([random.gauss(0, self.config.expert_error) for _ in range(2)])
         self._decoys = _apart(random, 0.8)[2:] if self.config.mislead == "image" else None
         spoken = list(COLOURS)[(self.named + (self.config.mislead == "instruction")) % len(COLOURS)]
         self.instruction = INSTRUCTIONS[self.label].format(spoken)
@@ -102,23 +104,22 @@ class Tabletop(Env):
         blocks = self.blocks if self._decoys is None else self._decoys
         shapes = [(self.pad, NEAR, PAD)] if self.label == "push" else []
         shapes += [(place, BLOCK_RADIUS, colour) for place, colour in zip(blocks, COLOURS.values(), strict=True)]
-        pixels = np.empty((size, size, 3), np.float32)
-        pixels[:] = TABLE
-        centres = np.arange(size, dtype=np.float32) + 0.5
-        for place, radius, colour in [*shapes, (self.hand, HAND_RADIUS, HAND)]:
-            across, down = (radius * size / 2 + 0.5 - np.abs(centres - (place[:, None] + 1) * size / 2)).clip(0, 1)
-            rows, columns = (slice(some[0], some[-1] + 1) for some in (down.nonzero()[0], across.nonzero()[0]))
-            patch = pixels[rows, columns]
-            patch += np.outer(down[rows], across[columns])[..., None] * (colour - patch)
-        return Image.fromarray(pixels.astype(np.uint8))
+        places, radii, colours = map(np.array, zip(*shapes, (self.hand, HAND_RADIUS, HAND), strict=True))
+        # How much of each column and row a shape covers: [shapes, 2, size].
+        distances = np.abs(np.arange(size) + 0.5 - (places[..., None] + 1) * size / 2)
+        cover = (radii[:, None, None] * size / 2 + 0.5 - distances).clip(0, 1).astype(np.float32)
+        # Colours add up, so that the hand never hides a block.
+        rows = (cover[:, 0, :, None] * (colours - TABLE)[:, None]).reshape(len(places), -1).astype(np.float32)
+        pixels = (cover[:, 1].T @ rows + np.array(TABLE * size, np.float32)).clip(max=255).astype(np.uint8)
+        return Image.frombytes("RGB", (size, size), pixels.tobytes())
 
 
-def _apart(random: np.random.RandomState, reach: float) -> np.ndarray:
+def _apart(random: Random, reach: float) -> np.ndarray:
     """Places for the hand, the pad and the blocks, no two of them close."""
-    places: list[np.ndarray] = []
+    places: list[tuple[float, float]] = []
     while len(places) < 2 + len(COLOURS):
-        place = random.uniform(-reach, reach, 2)
-        if all(_length(place - other) > 0.36 for other in places):
+        place = random.uniform(-reach, reach), random.uniform(-reach, reach)
+        if all(math.dist(place, other) > 0.36 for other in places):
             places.append(place)
     return np.array(places)
 

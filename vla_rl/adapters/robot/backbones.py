@@ -34,7 +34,9 @@ class Glimpse(NamedTuple):
     def of(cls, seen: Observation, size: int) -> "Glimpse":
         pixels = np.empty((len(seen.images), size, size, 3), np.uint8)
         for camera, image in enumerate(seen.images):
-            pixels[camera] = image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+            fits = image.mode == "RGB" and image.size == (size, size)
+            image = image if fits else image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+            pixels[camera] = np.frombuffer(image.tobytes(), np.uint8).reshape(size, size, 3)
         return cls(_hashed(seen.text), pixels)
 
 

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from vla_rl import Recording, Robot
+from vla_rl.adapters.robot import bodies
+from vla_rl.adapters.robot.codecs import Bins, Fast
+
+
+def measured(actions):
+    names = list(map(str, range(actions.shape[1])))
+    robot = Robot("arm", "", names, [], [], [Recording(np.zeros((len(actions), 0)), actions)])
+    return bodies.measure([robot], bodies.by_percentiles, bodies.by_deviation).action
+
+
+def test_constants_and_a_rare_gripper_survive_the_bins():
+    frames = np.arange(1001)
+    actions = np.float32(np.stack([100 + frames / 10, np.full(1001, 0.3), frames < 5], 1))
+    scale, bins = measured(actions), Bins(256)
+    assert (scale.centre[0], scale.spread[0]) == pytest.approx((150, 49))
+    decoded = scale.restore(bins.decode(bins.encode(scale.normalise(actions)), actions.shape))
+    assert np.array_equal(decoded[:, 1:], actions[:, 1:])
+    assert np.abs(decoded - actions)[10:-10, 0].max() <= 49 / 255 + 1e-4
+    assert (scale.restore(np.full((1, 3), 0.7))[0, 1], decoded[0, 0]) == (np.float32(0.3), pytest.approx(101))
+
+
+def test_named_dimensions_share_slots():
+    layout = []
+    assert bodies.place(["x", "y", "grip"], layout, grow=True) == [0, 1, 2]
+    assert bodies.place(["grip", "wheel"], layout, grow=True) == [2, 3]
+    assert bodies.place(["neck", "x", "tail"], layout, grow=False) == [1, 0, 2]
+    assert bodies.place(list("abcde"), layout, grow=False) is None and len(layout) == 4
+
+
+@pytest.fixture(scope="module")
+def smooth():
+    random = np.random.default_rng(0)
+    return 0.8 * np.sin(np.linspace(0, 1, 16)[None, :, None] + random.uniform(0, 6, (500, 1, 3)))
+
+
+def test_fast_follows_its_formula_and_compresses(smooth):
+    fast, steps = Fast(Fast.fit(smooth[:400], 16, 300)), np.arange(16)
+    basis = np.sqrt(2 / 16) * np.cos(np.pi * steps[:, None] * (2 * steps + 1) / 32)
+    basis[0] /= np.sqrt(2)
+    assert len(fast.lengths) <= 300
+    for chunk in smooth[400:]:
+        ids = fast.encode(chunk)
+        assert len(ids) <= 12
+        np.testing.assert_allclose(
+            fast.decode(ids, chunk.shape), basis.T @ (10 * basis @ chunk).round() / 10, atol=1e-6
+        )
+
+
+def test_fast_encodes_any_chunk_and_decodes_no_partial_one(smooth):
+    fast, random = Fast(Fast.fit(smooth, 16, 300)), np.random.default_rng(1)
+    for chunk in [np.ones((16, 3)), -np.ones((16, 3)), *random.choice([-1.0, 1.0], (20, 16, 5))]:
+        ids = fast.encode(chunk)
+        assert np.sqrt(np.mean((fast.decode(ids, chunk.shape) - chunk) ** 2)) <= 0.05
+        with pytest.raises(ValueError, match="reshape"):
+            fast.decode(ids[:-1], chunk.shape)

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from tests.support.robots import HEADS, RAIL, SIMS, pool
+from tests.support.runs import assert_same_run, command, refusal, rows, train
+from vla_rl.cli import main
+from vla_rl.envs.seats import Call
+from vla_rl.errors import UserError
+
+ACTION = np.array([[170.0, 120.0]])
+
+
+def play(*settings):
+    """The last outcome of each of eight episodes, stepped together."""
+    envs, last = pool(*RAIL, *settings), {}
+    calls = [Call(seat, "start", (seat,)) for seat in range(8)]
+    while calls:
+        last |= {call.seat: outcome for call, outcome in zip(calls, envs.run(calls), strict=True)}
+        calls = [Call(seat, "act", (ACTION,)) for seat, outcome in last.items() if outcome.observation]
+    again = envs.run([Call(3, "start", (4,))])[0]
+    assert again.error is None and again.label == "medium"
+    envs.close()
+    return last
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "words"),
+    [
+        ("raise", 0, "the arm fell off"),
+        ("nan", 0, "nan"),
+        ("raise", 1, "the arm fell off"),
+        ("die", 1, "died with exit code -9"),
+        ("die", 2, "died with exit code -9"),
+        ("hang", 1, "env.timeout=3"),
+    ],
+)
+def test_a_fault_costs_one_episode_and_leaves_the_others_as_they_were(fault, workers, words):
+    sound, faulty = play(), play(f"env.fault={fault}", f"env.workers={workers}", "env.timeout=3")
+    assert words in faulty.pop(3).error
+    assert {seat: (one.reward, one.error) for seat, one in faulty.items()} == {
+        seat: (one.reward, None) for seat, one in sound.items() if seat != 3
+    }
+
+
+def test_episodes_that_cannot_be_replayed_fail_rather_than_jump():
+    outcomes = play("env.fault=die", "env.workers=2", "env.jitter=true")
+    assert [seat for seat, one in sorted(outcomes.items()) if one.error] == [1, 3, 5, 7]
+    assert "same state" in outcomes[1].error
+
+
+def test_a_chunk_stops_with_the_episode_and_is_clipped():
+    envs = pool(*RAIL)
+    (first,) = envs.run([Call(0, "start", (1, "record"))])
+    chunk = np.array([[300.0, 150.0]] * 4)
+    outcomes = [envs.run([Call(0, "act", (chunk,))])[0] for _ in range(2)]
+    assert [(one.taken, one.observation is None) for one in outcomes] == [(4, False), (1, True)]
+    steps = outcomes[0].steps + outcomes[1].steps
+    assert all(step.action.tolist() == [200, 150] for step in steps)
+    # Each step holds what was seen before its action, although the env writes to one array.
+    assert [step.observation.state[0] for step in steps] == pytest.approx(first.observation.state[0] + np.arange(5) / 4)
+
+
+def test_max_steps_counts_actions():
+    envs = pool(*RAIL, "env.max_steps=3")
+    envs.run([Call(0, "start", (2,))])
+    (outcome,) = envs.run([Call(0, "act", (ACTION.repeat(4, 0),))])
+    assert (outcome.taken, outcome.observation) == (3, None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_action_of_another_size_is_a_mistake_not_a_crash(workers):
+    envs = pool(*RAIL, f"env.workers={workers}")
+    envs.run([Call(0, "start", (0,))])
+    with pytest.raises(UserError, match="size 2, but got 3"):
+        envs.run([Call(0, "act", (np.zeros((1, 3)),))])
+
+
+def test_workers_give_the_run_that_one_process_gives(tmp_path):
+    settings = [*HEADS["parallel"], *RAIL, "steps=2", "rollout.groups=3", "rollout.group_size=3"]
+    assert_same_run(train(tmp_path / "here", *settings), train(tmp_path / "there", *settings, "env.workers=2"))
+
+
+def test_a_dead_simulator_is_counted_in_validation_and_not_scored():
+    settings = [*HEADS["flow"], *RAIL, "env.workers=1", "env.fault=die", "validation.count=6"]
+    (result,) = command("validate", *settings)
+    assert (result["count"], result["failed"], result["unscored_share"]) == (6, 1, pytest.approx(1 / 6))
+
+
+def test_groups_share_a_start_that_is_not_held_out(tmp_path, capsys):
+    settings = [*HEADS["flow"], *RAIL, "steps=2", "rollout.groups=4", "rollout.group_size=2"]
+    samples = rows(train(tmp_path / "steady", *settings), "samples")
+    seeds = {row["group"]: int(row["task"].split()[-1]) for row in samples}
+    assert len(set(seeds.values())) == 8 and min(seeds.values()) >= 10_000
+    assert all(row["task"].endswith(str(seeds[row["group"]])) for row in samples)
+    for jitter in (False, True):
+        assert main(["train", *settings, f"env.jitter={jitter}", f"output={tmp_path}/{jitter}"]) == 0
+        assert capsys.readouterr().err.count("two different first observations") == jitter
+
+
+def test_an_env_that_cannot_be_made_is_named(tmp_path):
+    settings = [*HEADS["flow"], f"env={SIMS}:Rail", "env.actions=-1", f"output={tmp_path}/run"]
+    assert "Cannot make env=" in refusal("train", *settings)
+    assert not (tmp_path / "run").exists()

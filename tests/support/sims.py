@@ -1,0 +1,88 @@
+"""Small simulators, some of them faulty. They import no torch, so that workers start quickly."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from typing import ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from PIL import Image
+
+from vla_rl import Env, EnvConfig, Observation, Transition
+
+
+@dataclass
+class RailConfig(EnvConfig):
+    fault: str = ""
+    faulty_seed: int = 3
+    jitter: bool = False
+    actions: int = 2
+    images: int = 1
+
+
+class Rail(Env):
+    """Episodes of 3, 5 or 9 steps, in units of 100 to 200. One start fails at its second step."""
+
+    Config = RailConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.action_limits = np.full(config.actions, 100), np.full(config.actions, 200)
+
+    def reset(self, seed):
+        self.seed, self.time, self.label = seed, 0, ("short", "medium", "long")[seed % 3]
+        self.place = np.random.default_rng(None if self.config.jitter else seed).uniform(-1, 1, 3)
+        return self.observe()
+
+    def observe(self):
+        picture = Image.new("RGB", (28, 28), tuple(int(128 + 100 * np.tanh(value)) for value in np.nan_to_num(self.place)))
+        return Observation.ask("go" + " on" * (self.seed % 3), [picture] * self.config.images, self.place)
+
+    def step(self, action):
+        self.time += 1
+        if self.seed == self.config.faulty_seed and self.time == 2:
+            self.fail(self.config.fault)
+        self.place[:2] += (action[:2] - 150) / 200
+        done = self.time == (3, 5, 9)[self.seed % 3]
+        distance = float(np.abs(self.place[:2]).sum())
+        return Transition(self.observe, -distance * done, done, distance < 1)
+
+    def fail(self, fault):
+        if fault == "raise":
+            raise RuntimeError("the arm fell off")
+        if fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "hang":
+            time.sleep(600)
+        if fault == "nan":
+            self.place[2] = np.nan
+
+    def expert(self):
+        return np.resize(150 - 40 * self.place[:2], self.config.actions)
+
+
+class Kitchen(gymnasium.Env):
+    """LeRobot's conventions. It succeeds at its third step, and would go on to its fifth."""
+
+    metadata: ClassVar = {"render_modes": []}
+    action_space = spaces.Box(-1, 1, (2,))
+    task_description = "make tea"
+
+    def __init__(self, flag="is_success"):
+        self.flag = flag
+
+    def observe(self):
+        pixels = {"wrist": np.full((3, 8, 6), 0.5), "top": np.full((8, 8, 3), self.time, np.uint8)}
+        return {"pixels": pixels, "agent_pos": np.array([self.time, 7.0]), "force": np.array([1.0, 2.0, 3.0])}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.time += 1
+        return self.observe(), 0.25, False, self.time == 5, {self.flag: self.time == 3}
