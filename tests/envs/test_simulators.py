@@ -35,23 +35,32 @@ def test_the_picture_and_the_instruction_lead_to_the_goal(mislead, least, most):
     assert least <= successes <= most
 
 
-@pytest.mark.parametrize("place", range(5))
-def test_metaworld_s_quick_starts_equal_the_package_s_own(place):
-    config = MetaWorldConfig(repeat=1)
-    plain = metaworld.ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{config.tasks[place]}-v3-goal-observable"]()
-    plain._freeze_rand_vec, plain.seeded_rand_vec = False, True
-    first, sibling, starts = MetaWorld(config), MetaWorld(config), []
-    for seed in (place, place + 5):
+def every_task():
+    """The demo's five tasks in every run, and the other 45 with the long tests."""
+    names, usual = [name.removesuffix("-v3") for name in metaworld.ALL_V3_ENVIRONMENTS], MetaWorldConfig().tasks
+    return [pytest.param(name, marks=() if name in usual else pytest.mark.learning) for name in names]
+
+
+@pytest.mark.parametrize("task", every_task())
+def test_episodes_that_share_a_simulator_equal_metaworld_s_own(task):
+    episodes, starts = [], []
+    for seed in (1, 2, 1):
+        plain = metaworld.ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{task}-v3-goal-observable"]()
+        plain._freeze_rand_vec, plain.seeded_rand_vec = False, True
         plain.seed(seed)
-        raw = plain.reset()[0]
-        for env in (first, sibling):
-            assert np.array_equal(env.reset(seed).state[:10], np.float32([*raw[:7], *raw[-3:]]))
-        starts.append(raw)
-        for _ in range(200):
-            action = first.expert().clip(-1, 1)
-            steps, (raw, *_, info) = [env.step(action) for env in (first, sibling)], plain.step(action)
-            assert all(np.array_equal(step.observation().state[:7], np.float32(raw[:7])) for step in steps)
-            if steps[0].done:
-                break
-        assert info["success"] and steps[0].reward == 1
-    assert not np.array_equal(*starts)
+        raw, env = plain.reset()[0], MetaWorld(MetaWorldConfig(tasks=[task]))
+        starts.append(env.reset(seed).state)
+        np.testing.assert_allclose(starts[-1][:10], [*raw[:7], *raw[-3:]], atol=1e-6)
+        episodes.append((env, plain))
+    assert np.array_equal(starts[0], starts[2]) and not np.array_equal(starts[0], starts[1])
+    random, successes = np.random.default_rng(0), 0
+    for _ in range(100):
+        for env, plain in list(episodes):
+            action = (env.expert() + random.normal(size=4) * 0.05).clip(-1, 1)
+            step, (raw, *_, info) = env.step(action), [plain.step(action) for _ in range(2)][-1]
+            np.testing.assert_allclose(step.observation().state[:10], [*raw[:7], *raw[-3:]], atol=1e-6)
+            assert step.reward == step.done == info["success"]
+            if step.done:
+                successes += 1
+                episodes.remove((env, plain))
+    assert successes == 3 or task not in MetaWorldConfig().tasks

@@ -6,9 +6,8 @@ import importlib.util
 import os
 import sys
 import warnings
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -39,8 +38,6 @@ class MetaWorld(Env):
 
     Config = MetaWorldConfig
     action_limits = (-np.ones(4), np.ones(4))
-    _idle: ClassVar[dict[str, list[Any]]] = defaultdict(list)
-    """Simulators by task. They are slow to build, so the envs of a process pass them around."""
 
     def __init__(self, config: MetaWorldConfig) -> None:
         super().__init__(config)
@@ -49,22 +46,16 @@ class MetaWorld(Env):
             if task not in known:
                 raise unknown("task in env.tasks", task, known)
         self.cameras, self.fps = config.cameras, 80 / config.repeat
-        self._simulator: Any = None
 
     def reset(self, seed: int) -> Observation:
-        self.close()
         self.label = self.config.tasks[seed % len(self.config.tasks)]
-        idle = self._idle[self.label]
-        self._simulator = idle.pop() if idle else simulator_class(self.label)()
-        self._raw = self._simulator.start(seed)
+        self._simulator = _simulator(self.label)
+        self._raw, self._moment = self._simulator.start(seed)
         return self._observe()
 
     def step(self, action: Action) -> Transition:
-        for _ in range(self.config.repeat):
-            self._raw, _, _, truncated, info = self._simulator.step(action)
-            if (success := bool(info["success"])) or truncated:
-                break
-        return Transition(self._observe, float(success), success or truncated, success)
+        self._raw, success, over, self._moment = self._simulator.advance(self._moment, action, self.config.repeat)
+        return Transition(self._observe, float(success), success or over, success)
 
     def expert(self) -> np.ndarray:
         policy = importlib.import_module("metaworld.policies").ENV_POLICY_MAP[f"{self.label}-v3"]()
@@ -73,17 +64,12 @@ class MetaWorld(Env):
             return policy.get_action(self._raw.copy())  # Some write to their input.
 
     def render(self) -> Image.Image:
-        return self._simulator.photograph("corner3", 192)
-
-    def close(self) -> None:
-        if self._simulator is not None:
-            self._idle[self.label].append(self._simulator)
-            self._simulator = None
+        return self._simulator.photograph(self._moment, "corner3", 192)
 
     def _observe(self) -> Observation:
         hand, thing, goal = self._raw[:3], self._raw[4:7], self._raw[-3:]
         parts = [self._raw[:4]] if self.cameras else [self._raw[:7], goal, thing - hand, goal - thing, goal - hand]
-        images = [self._simulator.photograph(camera, self.config.size) for camera in self.cameras]
+        images = [self._simulator.photograph(self._moment, camera, self.config.size) for camera in self.cameras]
         return Observation.ask(self.label.replace("-", " "), images, np.concatenate(parts).astype(np.float32))
 
 
@@ -98,54 +84,82 @@ def _package() -> Any:
     return importlib.import_module("metaworld")
 
 
-@functools.cache
-def simulator_class(task: str) -> Any:
-    """MetaWorld ignores `reset(seed=)`. Seeding it takes private attributes, so its version is pinned."""
-    plain = _package().ALL_V3_ENVIRONMENTS[f"{task}-v3"]
-    import mujoco
+class _Moment(NamedTuple):
+    """All that tells one episode of a task from another."""
 
-    whole_state = mujoco.mjtState.mjSTATE_INTEGRATION
+    physics: np.ndarray
+    places: tuple[np.ndarray, np.ndarray]
+    """Of the model's bodies and sites, which a reset moves."""
+    attributes: dict[str, Any]
 
-    class Simulator(plain):  # type: ignore[misc,valid-type]
-        settled: ClassVar[dict[int, np.ndarray]] = {}
-        """For the latest seed, the physics one step before the hand has come to rest."""
 
-        def __init__(self) -> None:
-            super().__init__()
-            self._set_task_called = self.seeded_rand_vec = True
-            self._freeze_rand_vec = self._partially_observable = False
-            del self.sawyer_observation_space
-            self._renderers: dict[int, Any] = {}
+class _Simulator:
+    """One task's simulator. It takes 25 MB and long to build, so all the episodes of a process take turns on it."""
 
-        def start(self, seed: int) -> np.ndarray:
-            self.seed(seed)
-            self._start, self._rehearsed = seed, False
-            return self.reset()[0]
+    def __init__(self, task: str) -> None:
+        self._env = env = _package().ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        self._mujoco = importlib.import_module("mujoco")
+        self._whole = self._mujoco.mjtState.mjSTATE_INTEGRATION
+        # MetaWorld ignores `reset(seed=)`. Seeding it takes private attributes, so its version is pinned.
+        env._set_task_called = env.seeded_rand_vec = True
+        env._freeze_rand_vec = env._partially_observable = False
+        del env.sawyer_observation_space
+        self._now: _Moment | None = None
+        self._renderers: dict[int, Any] = {}
+        self._new = self._save()
+        # A reset costs as much as an episode, and is the same for a whole group.
+        self.start = functools.lru_cache(8)(self._start)
 
-        def _reset_hand(self, steps: int = 50) -> None:
-            """A reset does this twice and throws the first away. The second is the same for a whole group."""
-            if self._rehearsed and self._start in self.settled:
-                mujoco.mj_setState(self.model, self.data, self.settled[self._start], whole_state)
-            elif self._rehearsed:
-                super()._reset_hand(steps - 1)
-                self.settled.clear()
-                self.settled[self._start] = np.empty(mujoco.mj_stateSize(self.model, whole_state))
-                mujoco.mj_getState(self.model, self.data, self.settled[self._start], whole_state)
-            self._rehearsed = True
-            super()._reset_hand(1)
+    def _start(self, seed: int) -> tuple[np.ndarray, _Moment]:
+        self._restore(self._new)
+        self._env.seed(seed)
+        return self._env.reset()[0], self._save()
 
-        def photograph(self, camera: str, size: int) -> Image.Image:
-            cameras = [self.model.camera(index).name for index in range(self.model.ncam)]
-            if camera not in cameras:
-                raise unknown("camera in env.cameras", camera, cameras)
-            if size not in self._renderers:
-                # Antialiasing, shadows and reflections take most of the time without a GPU.
-                self.model.vis.quality.offsamples = 0
-                self._renderers[size] = mujoco.Renderer(self.model, size, size)
-                for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-                    self._renderers[size].scene.flags[flag] = False
-            self._renderers[size].update_scene(self.data, camera)
-            picture = Image.fromarray(self._renderers[size].render())
-            return picture.rotate(180) if camera.startswith("corner") else picture  # These hang upside down.
+    def advance(self, moment: _Moment, action: Action, repeat: int) -> tuple[np.ndarray, bool, bool, _Moment]:
+        """The raw observation, success, whether time is up, and the next moment."""
+        self._restore(moment)
+        env, action = self._env, np.asarray(action)
+        # The physics of MetaWorld's step, without the observation and shaped reward, which take three times as long.
+        for _ in range(min(repeat, env.max_path_length - env.curr_path_length) - 1):
+            env.set_xyz_action(action[:3])
+            env.do_simulation([action[-1], -action[-1]], env.frame_skip)
+            self._mujoco.mj_forward(env.model, env.data)
+            env.curr_path_length += 1
+        raw, _, _, truncated, info = env.step(action)
+        return raw, bool(info["success"]), truncated, self._save()
 
-    return Simulator
+    def photograph(self, moment: _Moment, camera: str, size: int) -> Image.Image:
+        mujoco, model = self._mujoco, self._env.model
+        cameras = [model.camera(index).name for index in range(model.ncam)]
+        if camera not in cameras:
+            raise unknown("camera in env.cameras", camera, cameras)
+        if size not in self._renderers:
+            # Antialiasing, shadows and reflections take most of the time without a GPU.
+            model.vis.quality.offsamples = 0
+            self._renderers[size] = mujoco.Renderer(model, size, size)
+            for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
+                self._renderers[size].scene.flags[flag] = False
+        self._restore(moment)
+        mujoco.mj_forward(model, self._env.data)
+        self._renderers[size].update_scene(self._env.data, camera)
+        picture = Image.fromarray(self._renderers[size].render())
+        return picture.rotate(180) if camera.startswith("corner") else picture  # These hang upside down.
+
+    def _save(self) -> _Moment:
+        model = self._env.model
+        physics = np.empty(self._mujoco.mj_stateSize(model, self._whole))
+        self._mujoco.mj_getState(model, self._env.data, physics, self._whole)
+        self._now = _Moment(physics, (model.body_pos.copy(), model.site_pos.copy()), dict(vars(self._env)))
+        return self._now
+
+    def _restore(self, moment: _Moment) -> None:
+        """Within a chunk, the simulator is there already."""
+        if moment is not self._now:
+            model = self._env.model
+            self._mujoco.mj_setState(model, self._env.data, moment.physics, self._whole)
+            model.body_pos, model.site_pos = moment.places
+            vars(self._env).update(moment.attributes)
+        self._now = None
+
+
+_simulator = functools.cache(_Simulator)
