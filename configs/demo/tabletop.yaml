@@ -1,17 +1,24 @@
 # The stages of `vla-rl demo`. Each takes its own settings, and then those under the adapter's name.
 # 150 demonstrations by an expert who misjudges where the block is.
 recording: {env.expert_error: 0.25, record.episodes: 150}
-sft: {adapter.chunk: 4, data.holdout: 0, steps: 1000, optim.decay_steps: 1000, log.samples: 0, save.every: 0}
+sft:
+  adapter.chunk: 4
+  data.holdout: 0
+  steps: 600
+  optim.decay_steps: 600
+  log.samples: 0
+  save.every: 0
 grpo:
-  steps: 150
+  steps: 130
   rollout: {groups: 32, batch: 512}
   trainer: {epochs: 2, minibatches: 2}
+  optim.decay_steps: 150
   log.samples: 1
 validate: {validation.count: 200}
 
 action_tokens:
-  sft: {adapter.bins: 11, adapter.soft_labels: 0.04}
-  grpo: {optim.lr: 7e-4}
+  sft: {adapter.bins: 11, adapter.soft_labels: 0.1}
+  grpo: {optim.lr: 1e-3}
 flow:
-  sft: {adapter.noise: 1.0}
-  grpo: {optim.lr: 3e-4}
+  sft: {adapter.denoising_steps: 2, adapter.noise: 0.6}
+  grpo: {optim.lr: 5e-4}
