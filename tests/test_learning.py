@@ -1,11 +1,13 @@
-"""The shipped recipes on real weights. They download their models, and take up to 20 minutes each on 2 cores."""
+"""The shipped recipes and demos, real weights and real recordings. Each takes up to 20 minutes on 2 cores."""
 
+import numpy as np
 import pytest
 
-from tests.support.runs import command, rows
+from tests.support.runs import command, rows, train
+
+pytestmark = pytest.mark.learning
 
 
-@pytest.mark.learning
 @pytest.mark.parametrize(("recipe", "gain"), [("smollm2_text", 0.3), ("smolvlm_count", 0.2)])
 def test_a_recipe_raises_held_out_reward(tmp_path, recipe, gain):
     (result,) = command("train", f"config={recipe}", f"output={tmp_path}")
@@ -13,3 +15,56 @@ def test_a_recipe_raises_held_out_reward(tmp_path, recipe, gain):
     assert all(row["count"] >= 100 for row in rows(tmp_path, "validation"))
     assert result["after"] >= result["before"] + gain
     assert max(row["logprob_gap"] for row in rows(tmp_path)) < 1e-3
+
+
+@pytest.mark.parametrize("adapter", ["action_tokens", "flow"])
+def test_the_demo_learns_from_the_picture_and_the_instruction(tmp_path, adapter):
+    *_, result = command("demo", f"adapter={adapter}", f"output={tmp_path}")
+    print(result)
+    assert result["before"] < 0.5 and result["after"] >= 0.9
+    for control in ("instruction", "image"):
+        assert command("validate", f"run={tmp_path}/grpo", f"env.mislead={control}")[0]["success"] < 0.1
+
+
+@pytest.mark.parametrize(("adapter", "least"), [("action_tokens", 0.8), ("flow", 0.75)])
+def test_the_demo_learns_five_metaworld_tasks(tmp_path, adapter, least):
+    *_, result = command("demo", "env=metaworld", f"adapter={adapter}", f"output={tmp_path}")
+    print(result)
+    assert result["after"] >= max(least, result["before"] + 0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("lerobot_v21_g1", ["adapter=flow", "data.cameras=[]", "steps=1500", "optim.decay_steps=1500"]),
+        ("lerobot_v21_g1", ["adapter=action_tokens", "adapter.bins=64", "data.cameras=[]"]),
+        ("lerobot_v21_g1", ["adapter=flow", "data.episodes=[2,4]", "batch_size=24"]),
+        ("lerobot_v20_gr00t", ["adapter=flow", "batch_size=24"]),
+    ],
+)
+def test_sft_on_real_recordings_beats_the_mean_action(tmp_path, public_data, name, settings):
+    common = ["trainer=sft", f"data.path={public_data / name}", "steps=300", "optim.decay_steps=300", "save.every=0"]
+    (result,) = command("validate", f"run={train(tmp_path, *common, *settings)}", "validation.show=1")
+    print(name, settings, result)
+    assert result["action_error"] < result["baseline/mean_action"]
+
+
+@pytest.mark.parametrize("adapter", ["action_tokens", "flow"])
+def test_a_real_vlm_goes_through_sft_grpo_export_and_predict(tmp_path, adapter):
+    command("record", "env=tabletop", "record.episodes=2", f"output={tmp_path}/data")
+    small = (
+        "{do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128}, image_seq_len: 4}"
+    )
+    policy = [f"adapter={adapter}", "adapter.model=HuggingFaceTB/SmolVLM-256M-Instruct", f"adapter.processor={small}"]
+    data = [f"data.path={tmp_path}/data"]
+    sft = train(tmp_path / "sft", *policy, *data, "trainer=sft", "lora.rank=8", "steps=3", "batch_size=4")
+    rollouts = ["env=tabletop", "rollout.groups=1", "rollout.group_size=4", "steps=2", "loss.kl=0.1"]
+    # So short a run seldom succeeds. The entropy bonus and weight decay move the policy all the same.
+    moving = ["loss.entropy=0.1"] if adapter == "action_tokens" else ["optim.weight_decay=100"]
+    grpo = train(tmp_path / "grpo", f"init={sft}", *rollouts, *moving, "lora.rank=8")
+    print(adapter, [{name: row[name] for name in ("logprob_gap", "kl", "grad_norm")} for row in rows(grpo)])
+    assert max(row["logprob_gap"] for row in rows(grpo)) < 1e-3 and rows(grpo)[1]["grad_norm"] > 0
+    command("export", f"run={grpo}", f"output={tmp_path}/export")
+    sources = [f"run={grpo}"], [policy[0], f"adapter.model={tmp_path}/export"]
+    ours, exported = (command("predict", *source, *data, "data.episodes=[0]") for source in sources)
+    np.testing.assert_allclose([row["actions"] for row in ours], [row["actions"] for row in exported], atol=1e-3)

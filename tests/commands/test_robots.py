@@ -12,6 +12,7 @@ from PIL import Image
 from tests.support import datasets
 from tests.support.robots import HEADS, RAIL
 from tests.support.runs import STEADY, assert_same_run, command, exported, refusal, rows, train, write_rows
+from vla_rl.cli import main
 
 GRPO = [*RAIL, "rollout.groups=3", "rollout.group_size=3", "steps=2"]
 
@@ -172,6 +173,36 @@ def test_sft_on_a_new_robot_adds_its_statistics_and_keeps_the_old(tmp_path, rail
     assert "env.robot=" in refusal("validate", f"run={second}", "env=tabletop")
 
 
+def test_an_export_acts_as_its_run_did(tmp_path, rail_data):
+    run = sft(tmp_path, rail_data, *HEADS["flow"], "adapter.execute=2", "adapter.denoising_steps=2")
+    export = ["adapter=flow", f"adapter.model={run}/model"]
+    assert np.array_equal(predictions(rail_data, *export), predictions(rail_data, f"run={run}"))
+    assert predictions(rail_data, *export, "adapter.execute=3").shape[1] == 3
+    assert "trained with 4" in refusal("predict", *export, f"data.path={rail_data}", "adapter.chunk=8")
+
+
+def test_a_policy_s_recordings_keep_its_robot_and_other_ranges_get_a_warning(tmp_path, rail_data, capsys):
+    first = sft(tmp_path / "first", rail_data, *HEADS["flow"], "data.robot=so100")
+    command("record", f"run={first}", *RAIL, "record.episodes=2", f"output={tmp_path}/more")
+    assert statistics(sft(tmp_path / "second", tmp_path / "more", f"init={first}")) == statistics(first)
+    datasets.edit_rows(tmp_path / "more", lambda row: row.update(action=[350.0, 390.0]))
+    again = [
+        "train",
+        "trainer=sft",
+        "steps=1",
+        f"init={first}",
+        f"data.path={tmp_path}/more",
+        f"output={tmp_path}/third",
+    ]
+    assert main(again) == 0 and "lies far outside the statistics of the robot 'so100'" in capsys.readouterr().err
+
+
+def test_scores_stand_when_videos_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    (result,) = command("validate", *HEADS["flow"], *RAIL, "validation.count=2", f"output={tmp_path}/file")
+    assert result["count"] == 2 and "videos" not in result
+
+
 def test_what_does_not_fit_the_policy_is_refused_before_training(tmp_path, rail_data):
     run = sft(tmp_path / "sft", rail_data, *HEADS["parallel"])
     for settings, words in [
@@ -204,7 +235,8 @@ def test_the_demo_leaves_its_runs_and_a_gif_and_continues(tmp_path):
         command("validate", f"run={tmp_path}/sft", "env=tabletop", "validation.count=5")[0]["success"]
         == result["before"]
     )
-    command("demo", *short, "steps=2")
+    command("demo", *short, "steps=2", "device=cpu")
     assert (len(rows(tmp_path / "sft")), len(rows(tmp_path / "grpo"))) == (3, 2)
+    assert "began from an earlier step" in refusal("demo", *short, "sft.steps=4")
     assert "was not recorded with" in refusal("demo", *short, "seed=1")
     assert "optim.lr" in refusal("demo", f"output={tmp_path}/new", "optim.rl=1") and not (tmp_path / "new").exists()

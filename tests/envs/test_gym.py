@@ -39,6 +39,12 @@ def test_keys_can_be_mapped():
     assert (outcome.taken, outcome.reward, outcome.success) == (5, 1.25, True)
 
 
+@pytest.mark.parametrize(("steps", "success"), [(2, False), (5, True)])
+def test_a_flag_that_comes_only_with_success_is_a_failure_without_it(steps, success):
+    _, outcome = episode(*KITCHEN, "env.options.terse=true", "env.success=is_success", f"env.max_steps={steps}")
+    assert outcome.success is success and outcome.reward == success
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
@@ -46,6 +52,8 @@ def test_keys_can_be_mapped():
         ([*KITCHEN, "env.cameras=[force]"], "'force' is float64 .3., not an image"),
         ([*KITCHEN, "env.state=[joints]"], "env.state 'joints'"),
         ([*KITCHEN, "env.success=won"], "'won'.*is_success"),
+        ([*KITCHEN, "env.options.flag=lifted", "env.success=liftd", "env.max_steps=2"], "Did you mean 'lifted'"),
+        ([*KITCHEN, "env.options.terse=true"], "at some steps only. Set env.success=is_success"),
         (["env=CartPole-v1", "env.workers=0"], "Discrete.*needs a Box"),
         (["env=Nowhere-v0", "env.workers=0"], "env=package:Nowhere-v0"),
     ],

@@ -1,3 +1,6 @@
+import os
+import select
+
 import numpy as np
 import pytest
 
@@ -46,6 +49,29 @@ def test_episodes_that_cannot_be_replayed_fail_rather_than_jump():
     outcomes = play("env.fault=die", "env.workers=2", "env.jitter=true")
     assert [seat for seat, one in sorted(outcomes.items()) if one.error] == [1, 3, 5, 7]
     assert "same state" in outcomes[1].error
+
+
+def test_a_replay_may_take_longer_than_one_call():
+    envs = pool(
+        *RAIL,
+        "env.workers=1",
+        "env.fault=die",
+        "env.faulty_seed=2",
+        "env.faulty_step=9",
+        "env.pause=0.2",
+        "env.timeout=1.5",
+    )
+    envs.run([Call(0, "start", (2,)), Call(1, "start", (5,))])
+    for _ in range(9):
+        crashed, replayed = envs.run([Call(seat, "act", (ACTION,)) for seat in range(2)])
+    assert "died" in crashed.error and replayed.error is None and replayed.reward < 0
+
+
+def test_a_hung_worker_is_ended_with_its_children(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    assert "hung" in play("env.fault=hang", "env.workers=1", "env.timeout=3", f"env.notes={tmp_path}/pipe")[3].error
+    assert select.select([pipe], [], [], 30)[0] and os.read(pipe, 1) == b""
 
 
 def test_a_chunk_stops_with_the_episode_and_is_clipped():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +10,6 @@ from typing import ClassVar
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from PIL import Image
 
 from vla_rl import Env, EnvConfig, Observation, Transition
 
@@ -18,13 +18,16 @@ from vla_rl import Env, EnvConfig, Observation, Transition
 class RailConfig(EnvConfig):
     fault: str = ""
     faulty_seed: int = 3
+    faulty_step: int = 2
     jitter: bool = False
     actions: int = 2
     images: int = 1
+    pause: float = 0.0
+    notes: str = ""
 
 
 class Rail(Env):
-    """Episodes of 3, 5 or 9 steps, in units of 100 to 200. One start fails at its second step."""
+    """Episodes of 3, 5 or 9 steps, in units of 100 to 200. One start can fail."""
 
     Config = RailConfig
 
@@ -38,12 +41,13 @@ class Rail(Env):
         return self.observe()
 
     def observe(self):
-        picture = Image.new("RGB", (28, 28), tuple(int(128 + 100 * np.tanh(value)) for value in np.nan_to_num(self.place)))
+        picture = np.full((28, 28, 3), 128 + 100 * np.tanh(np.nan_to_num(self.place))).astype(np.uint8)
         return Observation.ask("go" + " on" * (self.seed % 3), [picture] * self.config.images, self.place)
 
     def step(self, action):
         self.time += 1
-        if self.seed == self.config.faulty_seed and self.time == 2:
+        time.sleep(self.config.pause)
+        if self.seed == self.config.faulty_seed and self.time == self.config.faulty_step:
             self.fail(self.config.fault)
         self.place[:2] += (action[:2] - 150) / 200
         done = self.time == (3, 5, 9)[self.seed % 3]
@@ -56,6 +60,9 @@ class Rail(Env):
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "hang":
+            if self.config.notes:
+                # The pipe stays open for as long as this child lives.
+                subprocess.Popen(["sleep", "600"], stdout=os.open(self.config.notes, os.O_WRONLY))
             time.sleep(600)
         if fault == "nan":
             self.place[2] = np.nan
@@ -71,8 +78,8 @@ class Kitchen(gymnasium.Env):
     action_space = spaces.Box(-1, 1, (2,))
     task_description = "make tea"
 
-    def __init__(self, flag="is_success"):
-        self.flag = flag
+    def __init__(self, flag="is_success", terse=False):
+        self.flag, self.terse = flag, terse
 
     def observe(self):
         pixels = {"wrist": np.full((3, 8, 6), 0.5), "top": np.full((8, 8, 3), self.time, np.uint8)}
@@ -85,4 +92,5 @@ class Kitchen(gymnasium.Env):
     def step(self, action):
         assert self.action_space.contains(action)
         self.time += 1
-        return self.observe(), 0.25, False, self.time == 5, {self.flag: self.time == 3}
+        info = {} if self.terse and self.time != 3 else {self.flag: self.time == 3}
+        return self.observe(), 0.25, False, self.time == 5, info

@@ -96,9 +96,8 @@ class PI0Adapter(FlowMatching):
         """In an env, a published checkpoint keeps the statistics in its processor."""
         if any(robot.recordings for robot in robots):
             return super().measure(robots)
-        robot, action, state = robots[0], self._published("actions"), self._published("state")
-        body = Body(robot.name, action, state, list(robot.cameras), list(robot.actions), action.centre)
-        body.check(robot)
+        body = Body.of(robots[0], self._published("actions"), self._published("state"))
+        body.check(robots[0])
         return body
 
     def _published(self, feature: str) -> Scale:

@@ -13,11 +13,13 @@ from vla_rl.config.demos import Demo
 from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
 from vla_rl.rollout.showing import FRAME_MS, write_gif
-from vla_rl.trainers import atomic
+from vla_rl.trainers import atomic, checkpoints, weights
 
 log = logging.getLogger(__name__)
 
 RECORDED_WITH = "recorded-with.txt"
+FREE = ("output=", "device=", "precision=", "env.workers=", "env.timeout=")
+"""Settings that do not change a recording."""
 TITLE_HEIGHT, GAP = 26, 4
 
 
@@ -38,13 +40,15 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
         (result,) = command.run(settings, world)
         return result
 
-    note, wanted = data / RECORDED_WITH, shlex.join(one for one in stages["record"] if not one.startswith("output="))
+    note, wanted = data / RECORDED_WITH, shlex.join(one for one in stages["record"] if not one.startswith(FREE))
     if not data.exists():
         yield stage(record, stages["record"])
         atomic.write_file(note, wanted)
     elif not note.is_file() or note.read_text(encoding="utf-8") != wanted:
         raise UserError(f"{data} was not recorded with {wanted}. Choose another output, or repeat the same settings.")
     stage(train, stages["sft"])
+    if (grpo / "init").exists() and not weights.is_export_of(grpo / "init", checkpoints.list_checkpoints(sft)[-1]):
+        raise UserError(f"{grpo} began from an earlier step of {sft}. Move it away to run GRPO anew.")
     yield (before := stage(validate, demo.settings("validate", run=sft)))
     log.info("Held-out success after SFT: %.0f%%.", 100 * before["success"])
     stage(train, stages["grpo"])

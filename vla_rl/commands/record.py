@@ -1,8 +1,9 @@
 """`record`: write the episodes of an env's scripted expert, or of a policy, as a LeRobot v3.0 dataset."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from vla_rl.adapters.robot.base import RobotAdapter
+from vla_rl.adapters.robot.bodies import find_body
 from vla_rl.commands import assembly
 from vla_rl.config.schema import Config
 from vla_rl.data_backends.lerobot import LeRobotWriter
@@ -27,6 +30,8 @@ log = logging.getLogger(__name__)
 
 AT_ONCE = 8
 """Episodes whose pictures are in memory together."""
+USUAL_FPS = 10
+Play = Callable[[dict[int, Task]], list[Episode]]
 
 
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
@@ -39,8 +44,9 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     with closing(EnvPool(config.env)) as envs:
         if not (robots := envs.robots()):
             raise UserError(f"env={config.env.name} is not a robot: it has no action_limits.")
-        with LeRobotWriter(path, robots[0], robots[0].fps or 10, config.record.video) as writer:
-            episodes = _episodes(config, world, envs, robots)
+        robot, play = _player(config, world, envs, robots[0])
+        with LeRobotWriter(path, robot, robot.fps or USUAL_FPS, config.record.video) as writer:
+            episodes = _episodes(config, play)
             for episode in tqdm(episodes, desc="record", total=config.record.episodes, leave=False, disable=None):
                 successes.append(episode.success)
                 if not episode.error and (episode.success or config.record.keep == "all"):
@@ -54,15 +60,22 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     return [{"dataset": str(path), "episodes": kept, "dropped": len(successes) - kept, "success": share}]
 
 
-def _episodes(config: Config, world: World, envs: EnvPool, robots: Sequence[Robot]) -> Iterator[Episode]:
+def _player(config: Config, world: World, envs: EnvPool, robot: Robot) -> tuple[Robot, Play]:
+    """A policy's recordings carry the names that it knows the robot by, so that it can be trained on them."""
+    if not (config.run or config.adapter.name):
+        return robot, partial(_expert, envs)
+    adapter = assembly.make_adapter(config, world)
+    policy, collector = assembly.load_policy(config, adapter, world, [robot]), Collector(adapter, AT_ONCE, envs=envs)
+    if isinstance(adapter, RobotAdapter):
+        body = find_body(adapter.bodies, robot.name)
+        robot = replace(robot, name=body.name, actions=body.action_names, states=body.state_names)
+    act = partial(collector.act, size=1, sampling=validation_sampling(config), seed=config.seed, watch="record")
+    return robot, lambda tasks: [group.episodes[0] for group in policy.infer(partial(act, tasks=tasks))]
+
+
+def _episodes(config: Config, play: Play) -> Iterator[Episode]:
     """On training starts that follow each other, so that an env's tasks take turns."""
     starts, first = EnvStarts(config.data).training(), derive_seed(config.seed, "record")
-    play = partial(_expert, envs)
-    if config.run or config.adapter.name:
-        adapter = assembly.make_adapter(config, world)
-        policy, collector = assembly.load_policy(config, adapter, world, robots), Collector(adapter, AT_ONCE, envs=envs)
-        act = partial(collector.act, size=1, sampling=validation_sampling(config), seed=config.seed, watch="record")
-        play = partial(lambda tasks: [one.episodes[0] for one in policy.infer(partial(act, tasks=tasks))])
     for start in range(0, config.record.episodes, AT_ONCE):
         numbers = range(config.record.episodes)[start : start + AT_ONCE]
         yield from play({number: starts[(first + number) % TRAINING_STARTS] for number in numbers})

@@ -35,7 +35,10 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
         policy = assembly.load_policy(config, adapter, world, robots)
         result = validate(config, policy, collector, tasks)
         if folder := _folder(config, arguments):
-            result |= show(config, policy, collector, tasks, data.trajectories(), folder)
+            try:
+                result |= show(config, policy, collector, tasks, data.trajectories(), folder)
+            except UserError as error:
+                log.warning("The scores stand, but there are no videos or plots: %s", error)
     return [result]
 
 

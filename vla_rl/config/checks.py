@@ -19,8 +19,8 @@ def check_training(config: Config) -> None:
         ),
         "trainer=sft needs demonstrations: give data.path= in place of env=.": sft and config.env.name,
         "trainer=sft has no KL or entropy term. Remove loss.kl and loss.entropy.": sft and (loss.kl or loss.entropy),
-        "A robot's recordings have no reward. Add trainer=sft, or give env= for GRPO.": (
-            config.data.name == "lerobot" and not sft
+        "Recordings have no reward. Add trainer=sft, or give env= for GRPO.": (
+            not sft and (config.data.name == "lerobot" or (config.data.name == "mix" and not config.reward))
         ),
         f"Choose a reward: reward= takes {', '.join(BUILT_IN['reward'])} or file.py:function.": (
             config.data.name and not (sft or config.reward)

@@ -21,7 +21,7 @@ STAGES_OF = {
     "record": ("recording",),
     "data": ("sft",),
     "batch_size": ("sft",),
-    "validation": ("validate",),
+    "validation": ("grpo", "validate"),
 }
 """Where a setting goes that names no stage. All others go to GRPO."""
 

@@ -35,8 +35,8 @@ class Env(ABC):
     """A robot's lowest and highest action, each [dimensions]. Actions are checked against them, and clipped."""
     cameras: Sequence[str] = ()
     """Names for the images of an observation."""
-    fps: float = 10
-    """Steps per second, for videos and recordings."""
+    fps: float | None = None
+    """Steps per second. Recordings keep it, and a policy that learned at another rate gets a warning."""
     label: str = ""
     """The kind of task that `reset` has set up. Success is reported by label."""
 

@@ -1,8 +1,10 @@
 """`env=Name-v0`: any Gymnasium env with continuous actions, through a mapping of its keys."""
 
+import difflib
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium
@@ -11,9 +13,12 @@ from PIL import Image
 
 from vla_rl.config.schema import EnvConfig, setting
 from vla_rl.envs.base import Env, Transition
+from vla_rl.envs.pictures import as_image
 from vla_rl.errors import UserError, one_line, unknown
 from vla_rl.plugins import is_gymnasium_id, load_target
 from vla_rl.records import Action, Observation
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 WHOLE, RENDERED = "observation", "render"
 """The keys of an observation that is one array, and of the env's own picture."""
@@ -45,28 +50,50 @@ class Gym(Env):
         if not isinstance(space, gymnasium.spaces.Box):
             raise UserError(f"env={config.name} has the action space {space}. A robot policy needs a Box.")
         self._space, self.action_limits = space, (space.low.ravel(), space.high.ravel())
-        self.fps = self._env.metadata.get("render_fps") or self.fps
+        self.fps = self._env.metadata.get("render_fps")
 
     def reset(self, seed: int) -> Observation:
         raw, _ = self._env.reset(seed=seed)
-        self._succeeded: bool | None = None
+        self._succeeded, self._steps = False, 0
+        self._key, self._key_seen = self.config.success, False
         return self._observe(raw)
 
     def step(self, action: Action) -> Transition:
         shaped = np.asarray(action, self._space.dtype).reshape(self._space.shape)
         raw, reward, terminated, truncated, info = self._env.step(shaped)
-        key = self.config.success or next((key for key in SUCCESS_KEYS if key in info), SUCCESS_KEYS[0])
-        if key in info:
-            self._succeeded = bool(self._succeeded or info[key])
-        done = terminated or truncated
-        if done and self._succeeded is None and (self.config.success or self.config.reward == "success"):
-            raise unknown(f"key in the info of env={self.config.name}", key, map(str, info), " Set env.success.")
-        if self.config.reward == "success" or (self.config.reward == "auto" and self._succeeded is not None):
-            reward, done = bool(self._succeeded), done or bool(self._succeeded)
-        return Transition(partial(self._observe, raw), float(reward), done, self._succeeded)
+        self._steps += 1
+        done = terminated or truncated or self._steps >= self.config.max_steps
+        success = self._success(info, done)
+        if success is not None and self.config.reward != "env":
+            reward, done = success, done or success
+        return Transition(partial(self._observe, raw), float(reward), done, success)
+
+    def _success(self, info: Mapping[str, Any], done: bool) -> bool | None:
+        """Whether the episode has succeeded so far, or None for an env that does not tell.
+
+        That is settled at the first step, so that no episode is rewarded in another way than its siblings.
+        """
+        usual = next((key for key in SUCCESS_KEYS if key in info), None)
+        if self._key is None and self._steps == 1:
+            self._key = usual or (SUCCESS_KEYS[0] if self.config.reward == "success" else None)
+        if self._key is None:
+            if usual:
+                raise UserError(
+                    f"env={self.config.name} reports '{usual}' at some steps only. Set env.success={usual}: "
+                    "an episode without it then counts as a failure."
+                )
+            return None
+        self._key_seen |= self._key in info
+        if done and not self._key_seen:
+            keys = list(map(str, info))
+            if usual or difflib.get_close_matches(self._key, keys):
+                raise unknown(f"key in the info of env={self.config.name}", self._key, keys, " Set env.success.")
+            _warn_once(f"An episode ended without '{self._key}' in its info, so it counts as a failure.")
+        self._succeeded |= bool(info.get(self._key))
+        return self._succeeded
 
     def render(self) -> Image.Image | None:
-        return _picture(RENDERED, self._env.render()) if self._env.render_mode == "rgb_array" else None
+        return as_image(RENDERED, self._env.render()) if self._env.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         self._env.close()
@@ -85,8 +112,9 @@ class Gym(Env):
             for key in keys:
                 if key not in arrays:
                     raise unknown(f"key in env.{name}", key, arrays)
-        self.cameras = [key.rpartition(".")[2] for key in cameras]
-        images = [_picture(key, arrays[key]) for key in cameras]
+        endings = [key.rpartition(".")[2] for key in cameras]
+        self.cameras = endings if len(set(endings)) == len(endings) else [key.replace(".", "_") for key in cameras]
+        images = [as_image(key, arrays[key]) for key in cameras]
         numbers = np.concatenate([arrays[key].ravel() for key in state]).astype(np.float32) if state else None
         return Observation.ask(self._instruction(), images, numbers)
 
@@ -117,17 +145,3 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, np.ndarray]]:
             yield from _flattened(inner, f"{key}.{name}" if key else str(name))
     else:
         yield key or WHOLE, np.asarray(value)
-
-
-def _picture(key: str, value: Any) -> Image.Image:
-    pixels = np.asarray(value)
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.dtype.kind == "f" and pixels.size and pixels.min() >= 0 and pixels.max() <= 1:
-        pixels = (pixels * 255).round().astype(np.uint8)
-    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise UserError(
-            f"The env's '{key}' is {pixels.dtype} {list(pixels.shape)}, not an image of bytes or of floats from 0 "
-            "to 1. Choose the cameras with env.cameras."
-        )
-    return Image.fromarray(np.array(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)).convert("RGB")

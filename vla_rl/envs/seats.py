@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from vla_rl.config.schema import EnvConfig
 from vla_rl.envs.base import Env
+from vla_rl.envs.pictures import as_image
 from vla_rl.errors import UserError, describe
 from vla_rl.plugins import load_plugin
 from vla_rl.records import Action, Episode, Observation, Robot, Step
@@ -56,7 +57,6 @@ class Seat:
         self._env: Env | None = None
         self._seen: Observation | None = None
         self._watch, self._steps = "", 0
-        self._lost = "the env was lost with its worker process"
 
     @property
     def env(self) -> Env:
@@ -78,7 +78,6 @@ class Seat:
         except Exception as error:
             outcome = Outcome(error=f"the env raised {describe(error)}")
         if outcome.error:
-            self._lost = outcome.error
             self.close()
         return outcome
 
@@ -103,7 +102,7 @@ class Seat:
     def act(self, action: Action | None) -> Outcome:
         """Carry out an action or a chunk, up to the episode's end. None is one action of the expert's."""
         if self._seen is None:
-            return Outcome(error=self._lost)
+            return Outcome(error="it has no episode in progress")
         action = self.env.expert() if action is None else action
         outcome, chunk = Outcome(), self._chunk(action)
         for one in chunk:
@@ -131,7 +130,7 @@ class Seat:
         for _, method, arguments in history:
             getattr(self, method)(*arguments)
         if self._seen is None or not self._seen.same_as(expected):
-            return Outcome(error=f"{self._lost}, and its actions did not lead to the same state again")
+            return Outcome(error="its actions did not lead to the same state again")
         return Outcome(self._seen)
 
     def close(self) -> None:
@@ -163,13 +162,14 @@ class Seat:
         if state is not None and not np.isfinite(state).all():
             raise ValueError(f"its state is {state.tolist()}")
         own = self.env.action_limits is not None and (self._config.name or "").rpartition(":")[2]
-        return replace(seen, state=state, robot=self._config.robot or seen.robot or own or None)
+        images = [as_image("images", image) for image in seen.images]
+        return replace(seen, images=images, state=state, robot=self._config.robot or seen.robot or own or None)
 
     def _picture(self, seen: Observation) -> list[Image]:
         if self._watch != "film":
             return []
         picture = self.env.render()
-        return seen.images[:1] if picture is None else [picture]
+        return seen.images[:1] if picture is None else [as_image("render()", picture)]
 
 
 class Seats:

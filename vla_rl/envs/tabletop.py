@@ -43,6 +43,7 @@ class Tabletop(Env):
     in_process = True
     action_limits = (-np.ones(2), np.ones(2))
     cameras = ("top",)
+    fps = 10
 
     def __init__(self, config: TabletopConfig) -> None:
         super().__init__(config)

@@ -37,6 +37,8 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
         self._live: dict[int, tuple[list[Call], Observation]] = {}
+        self._lost: dict[int, str] = {}
+        """Why a seat could not be replayed. Its next call gets that as its answer."""
         self.waiting: deque[Call] = deque()
         self.deadline = 0.0
 
@@ -61,11 +63,15 @@ class Worker:
             if answer.observation is not None:
                 history = {"start": [call], "replay": history}.get(call.method) or [*history, call]
                 self._live[call.seat] = history, answer.observation
+            lost = self._lost.pop(call.seat, None)
             if call.method != "replay":
-                outcomes[call.seat] = answer
+                outcomes[call.seat] = Outcome(error=lost) if lost and call.method == "act" else answer
+            elif answer.error:
+                self._lost[call.seat] = f"the env was lost with its worker, and in the replay {answer.error}"
             if self._process is None:
                 rest, self.waiting = [call for call in self.waiting if call.method != "replay"], deque()
                 self.give(rest)
+            self._wind_clock()
         return outcomes
 
     def _receive(self) -> Outcome | None:
@@ -76,10 +82,10 @@ class Worker:
                 if isinstance(answer, str):
                     self.close()
                     raise UserError(answer)
-                self._ready = True
-                self._wind_clock()
                 if answer is not None:
                     return answer
+                self._ready = True
+                self._wind_clock()
             if time.monotonic() < self.deadline:
                 return None
             reason = f"the env hung for more than env.timeout={self._config.timeout:g} seconds"
@@ -91,7 +97,10 @@ class Worker:
         return Outcome(error=reason)
 
     def _wind_clock(self) -> None:
-        self.deadline = time.monotonic() + (self._config.timeout if self._ready else IMPORT_SECONDS)
+        """For the first waiting call. A replay has as long as the calls that it repeats."""
+        replays = self.waiting and self.waiting[0].method == "replay"
+        calls = len(self.waiting[0].arguments[0]) if replays else 1
+        self.deadline = time.monotonic() + (calls * self._config.timeout if self._ready else IMPORT_SECONDS)
 
     def _start(self) -> None:
         self.connection, theirs = Pipe()
@@ -100,6 +109,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", PROGRAM, str(theirs.fileno()), self._config.name or "", *sys.path],
                 pass_fds=[theirs.fileno()],
+                start_new_session=True,  # A group of its own, which can be ended with whatever the env has started.
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results.
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
@@ -112,8 +122,9 @@ class Worker:
             return None
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.wait(patience)
-        process.kill()
+            process.wait(patience)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
         return process.wait()
 
     def close(self) -> None:
@@ -124,7 +135,6 @@ class Worker:
 
 def serve(descriptor: str, name: str) -> None:
     """Send None when ready, and then an `Outcome` for each call, or the text of a user's mistake."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
     threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
     connection = Connection(int(descriptor))
     load_plugin("env", name)  # The settings' class may be in the env's file.
@@ -141,4 +151,4 @@ def serve(descriptor: str, name: str) -> None:
 def _exit_when_orphaned(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -52,7 +52,13 @@ def show(
         kinds = {"videos": videos, "plots": [path for path in plots if path.exists()]}
         return {kind: list(map(str, paths)) for kind, paths in kinds.items() if paths}
 
-    return policy.infer(draw)
+    def guarded(model: nn.Module) -> dict[str, list[str]]:
+        try:
+            return draw(model)
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {one_line(error)}. Choose a folder with output=.") from error
+
+    return policy.infer(guarded)
 
 
 def write_gif(frames: Sequence[Image], path: Path | str) -> None:
@@ -61,9 +67,6 @@ def write_gif(frames: Sequence[Image], path: Path | str) -> None:
 
 
 def _new_file(folder: Path, stem: str, suffix: str) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {one_line(error)}. Set output=, or validation.show=0.") from error
+    folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"{stem}{f'.{number}' if number > 1 else ''}{suffix}" for number in count(1))
     return next(path for path in paths if not path.exists())

@@ -23,6 +23,12 @@ def test_constants_and_a_rare_gripper_survive_the_bins():
     assert (scale.restore(np.full((1, 3), 0.7))[0, 1], decoded[0, 0]) == (np.float32(0.3), pytest.approx(101))
 
 
+def test_a_glitch_does_not_widen_the_range_but_a_noisy_rare_gripper_does():
+    actions = np.random.default_rng(0).normal(0, [0.015, 0.001], (20_000, 2))
+    actions[:2, 0], actions[:100, 1] = (6.28, -6.28), 1
+    assert measured(actions).spread == pytest.approx([0.015 * 2.326, 0.5], rel=0.05)
+
+
 def test_named_dimensions_share_slots():
     layout = []
     assert bodies.place(["x", "y", "grip"], layout, grow=True) == [0, 1, 2]

@@ -165,6 +165,7 @@ def test_an_observation_that_does_not_fit_is_refused(change, words):
         policy(*HEADS["flow"]).adapter.encode(replace(seen_by(ARM), **change))
 
 
-def test_swapped_cameras_are_refused():
-    with pytest.raises(UserError, match="cameras w, t, but the policy learned them in the order t, w"):
-        policy(*HEADS["flow"]).adapter.fit([replace(CART, cameras=["w", "t"])])
+@pytest.mark.parametrize("swap", [{"cameras": ["w", "t"]}, {"actions": list("ywv")}, {"states": list("cba")}])
+def test_the_same_names_in_another_order_are_refused(swap):
+    with pytest.raises(UserError, match="but the policy learned them in the order"):
+        policy(*HEADS["flow"]).adapter.fit([replace(ARM if "states" in swap else CART, **swap)])

@@ -1,9 +1,9 @@
 """What every robot adapter does: knowing its robots, real units in and out, and open-loop validation."""
 
-import json
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.adapters.robot import bodies, open_loop
+from vla_rl.adapters.robot import bodies, exports, open_loop
 from vla_rl.adapters.robot.bodies import Body, Statistics
 from vla_rl.config.schema import AdapterConfig, setting
-from vla_rl.errors import UserError, blaming, one_line
+from vla_rl.errors import UserError, blaming
 from vla_rl.records import Action, Decision, Group, Observation, Robot, Sampling, Scores, Task
 from vla_rl.seeds import derive_seed
 
-ROBOT_FILE, FORMAT_VERSION = "robot.json", 1
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class RobotConfig(AdapterConfig):
-    """A setting with `shape=True` is part of the trained model, so an export brings its own value."""
+    """A setting with `shape=True` is part of the trained model, so it cannot differ from an export's."""
 
     execute: int | None = setting(None, "Actions of a chunk that are carried out before the next. Unset: all.", low=1)
 
@@ -49,14 +49,14 @@ class RobotAdapter(ModelAdapter):
     defaults: ClassVar[dict[str, Any]] = {"loss.clip_high": 0.28}
     kind: ClassVar[str]
 
-    def __init__(self, config: Any, *arguments: Any, **options: Any) -> None:
-        super().__init__(config, *arguments, **options)
-        self._take_shape(strict=False)
-
     @classmethod
     def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A preset that was asked for is left whole."""
-        return {key: value for key, value in cls.defaults.items() if not ("loss.name" in given and "loss." in key)}
+        """An export brings its own settings, and a preset that was asked for its own clip."""
+        defaults = {
+            key: one for key, one in cls.defaults.items() if key != "loss.clip_high" or "loss.name" not in given
+        }
+        saved = exports.read(str(given.get("adapter.model") or ""), cls.kind, cls.Config).settings
+        return defaults | {f"adapter.{name}": value for name, value in saved.items()}
 
     @property
     @abstractmethod
@@ -81,13 +81,16 @@ class RobotAdapter(ModelAdapter):
     def fit(self, robots: Sequence[Robot]) -> None:
         if self.executed > self.chunk:
             raise UserError(f"adapter.execute={self.executed} must not exceed the chunk's length, {self.chunk}.")
-        self.fitted = self.fitted or self._exported.get("fitted") or {}
+        self.fitted = self.fitted or self.exported.fitted
         first = not self.fitted
         if first:
             self.fitted = {"robots": {}, "actions": [], "states": [], "cameras": 0} | self.fixed_layout()
         for name in dict.fromkeys(robot.name for robot in robots):
             same = [robot for robot in robots if robot.name == name]
             if name not in self.fitted["robots"] and (first or any(robot.recordings for robot in same)):
+                if not first:
+                    known = ", ".join(self.fitted["robots"])
+                    log.warning("Adding the robot '%s' to %s. If it is no new one, set data.robot=.", name, known)
                 self._add(self.measure(same), same[0], grow=first and not self.fixed_layout())
         if not self.fitted["robots"]:
             raise UserError(
@@ -95,7 +98,9 @@ class RobotAdapter(ModelAdapter):
                 "or init=, a LeRobot dataset with data.path=, or an env that has action_limits."
             )
         for robot in robots:
-            bodies.find_body(self.bodies, robot.name).check(robot)
+            body = bodies.find_body(self.bodies, robot.name)
+            body.check(robot)
+            body.warn_of_differences(robot)
 
     def fixed_layout(self) -> dict[str, Any]:
         """`actions`, `states` and `cameras`, if the model dictates them. Otherwise the first data does."""
@@ -230,48 +235,20 @@ class RobotAdapter(ModelAdapter):
     # Export
 
     @cached_property
-    def _exported(self) -> dict[str, Any]:
-        """The robot file of `adapter.model`, if that is an export of ours."""
-        if not (self.config.model and is_export(self.config.model)):
-            return {}
-        path = Path(self.config.model, ROBOT_FILE)
-        try:
-            saved = json.loads(path.read_bytes())
-            if (saved["format_version"], saved["adapter"]) != (FORMAT_VERSION, self.kind):
-                raise UserError(
-                    f"{path} is for adapter={saved['adapter']} in format {saved['format_version']}, and this is "
-                    f"adapter={self.kind}, which reads format {FORMAT_VERSION}."
-                )
-            if not [Body.read(body) for body in saved["fitted"]["robots"].values()]:
-                raise ValueError("it has no robot")
-            return {"fitted": saved["fitted"], "settings": dict(saved["settings"])}
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"Cannot read the action statistics in {path}: {one_line(error)}. Export again.") from error
-
-    def _take_shape(self, strict: bool) -> None:
-        """Bring the settings in line with an export's. Unless `strict`, a default counts as not having been given."""
-        for name, value in self._exported.get("settings", {}).items():
-            mine = getattr(self.config, name, value)
-            if mine != value and (strict or mine != getattr(self.Config(), name)):
-                raise UserError(f"adapter.{name} is {mine}, but the policy was trained with {value}. Leave it out.")
-            setattr(self.config, name, value)
+    def exported(self) -> exports.Export:
+        """What `adapter.model` holds, if it is an export of ours."""
+        export = exports.read(self.config.model, self.kind, self.Config)
+        export.check(self.config)
+        return export
 
     def export(self, model: nn.Module, path: Path) -> None:
-        shape = {one.name: getattr(self.config, one.name) for one in fields(self.config) if one.metadata.get("shape")}
-        saved = {"format_version": FORMAT_VERSION, "adapter": self.kind, "settings": shape, "fitted": self.fitted}
-        (path / ROBOT_FILE).write_text(json.dumps(saved))
+        exports.write(path, self.kind, self.config, self.fitted)
 
     def load_export(self, path: Path) -> nn.Module:
-        if not is_export(path):
-            raise UserError(f"{path} has no {ROBOT_FILE}, which holds a robot policy's action statistics.")
-        fitted, config = self.fitted, replace(self.config, model=str(path))
+        if not exports.is_export(path):
+            raise UserError(f"{path} has no {exports.ROBOT_FILE}, which holds a robot policy's action statistics.")
         # A new adapter in this one's place, so that nothing cached comes from the other model.
-        self.__dict__ = vars(type(self)(replace(config), self.device, self.dtype))
-        self.config, self.fitted = config, fitted
-        self._take_shape(strict=True)
+        fresh = type(self)(replace(self.config, model=str(path)), self.device, self.dtype)
+        self.__dict__ = vars(fresh) | {"fitted": self.fitted}
         self.fit(())
         return self.create_model()
-
-
-def is_export(place: str | Path) -> bool:
-    return (Path(place).expanduser() / ROBOT_FILE).is_file()

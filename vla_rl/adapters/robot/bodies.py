@@ -1,5 +1,7 @@
 """The robots that a policy knows: each one's statistics, and its place in the layout that all of them share."""
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +12,12 @@ import numpy as np
 from vla_rl.errors import UserError, unknown
 from vla_rl.records import Observation, Robot
 
-# Percentiles that span less of a dimension's range than this have missed something rare, such as a gripper closing.
+log = logging.getLogger(__name__)
+
+# Percentiles that span less than this share of the 0.05th to 99.95th have missed something rare, such as a gripper
+# closing. What is rarer still is taken for a glitch.
 MIN_SPAN_OF_PERCENTILES = 0.02
+MAX_SHARE_OUTSIDE = 0.25
 
 Statistics = tuple[np.ndarray, np.ndarray]
 """A centre and a spread for each dimension."""
@@ -32,15 +38,15 @@ class Scale:
         return cls(centre.tolist(), spread.tolist(), list(range(len(centre))))
 
     @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.centre), np.array(self.spread)
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
-        centre, spread = self._arrays
+        centre, spread = self.arrays
         return ((values - centre) / np.where(spread > 0, spread, np.inf)).astype(np.float32)
 
     def restore(self, values: np.ndarray) -> np.ndarray:
-        centre, spread = self._arrays
+        centre, spread = self.arrays
         return (centre + spread * values).astype(np.float32)
 
     def pad(self, values: np.ndarray, width: int) -> np.ndarray:
@@ -51,9 +57,10 @@ class Scale:
 
 def by_percentiles(values: np.ndarray) -> Statistics:
     """The 1st to the 99th percentile of [frames, dimensions] become -1 to 1."""
-    least, low, high, most = np.quantile(values.astype(np.float64), [0, 0.01, 0.99, 1], axis=0)
-    narrow = high - low < MIN_SPAN_OF_PERCENTILES * (most - least)
-    low, high = np.where(narrow, least, low), np.where(narrow, most, high)
+    quantiles = np.quantile(values.astype(np.float64), [[0.01, 0.99], [0.0005, 0.9995], [0, 1]], axis=0)
+    usual, wide, whole = quantiles
+    chosen = np.where(np.ptp(usual, axis=0) < MIN_SPAN_OF_PERCENTILES * np.ptp(wide, axis=0), wide, usual)
+    low, high = np.where(np.ptp(chosen, axis=0) == 0, whole, chosen)
     return (high + low) / 2, (high - low) / 2
 
 
@@ -69,7 +76,14 @@ class Body:
     state: Scale
     cameras: list[str]
     action_names: list[str]
+    state_names: list[str]
     mean_action: list[float]
+    fps: float | None
+
+    @classmethod
+    def of(cls, robot: Robot, action: Scale, state: Scale) -> "Body":
+        names = list(robot.cameras), list(robot.actions), list(robot.states)
+        return cls(robot.name, action, state, *names, action.centre, robot.fps)
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "Body":
@@ -81,11 +95,27 @@ class Body:
         for kind, theirs, mine in (
             ("cameras", robot.cameras, self.cameras),
             ("actions", robot.actions, self.action_names),
+            ("states", robot.states, self.state_names),
         ):
             if list(theirs) != mine and sorted(theirs) == sorted(mine):
                 raise UserError(
                     f"{robot.source} has the {kind} {', '.join(theirs)}, but the policy learned them in the order "
                     f"{', '.join(mine)}. Give them in that order."
+                )
+
+    def warn_of_differences(self, robot: Robot) -> None:
+        """Of those that may be meant."""
+        if self.fps and robot.fps and not math.isclose(self.fps, robot.fps, rel_tol=0.05):
+            log.warning("The policy learned at %g steps a second, but %s has %g.", self.fps, robot.source, robot.fps)
+        if robot.recordings:
+            centre, spread = self.action.arrays
+            outside = sum((np.abs(one.actions - centre) > 3 * spread + 1e-6).sum(0) for one in robot.recordings)
+            shares = outside / np.sum([len(one.actions) for one in robot.recordings])
+            if shares.max() > MAX_SHARE_OUTSIDE:
+                log.warning(
+                    "%.0f%% of the action '%s' in %s lies far outside the statistics of the robot '%s', which are "
+                    "kept. To measure new ones, give it another name with data.robot=.",
+                    *(100 * shares.max(), robot.actions[shares.argmax()], robot.source, self.name),
                 )
 
     def check_observation(self, seen: Observation) -> None:
@@ -97,7 +127,12 @@ class Body:
     def _check_sizes(self, source: str, states: int, cameras: int, actions: int) -> None:
         names = f" ({', '.join(self.cameras)})" if self.cameras else ""
         for given, known, what, remedy in (
-            (actions, len(self.action.slots), "action dimensions", "Use data, an env and a policy of the same robot."),
+            (
+                actions,
+                len(self.action.slots),
+                "action dimensions",
+                "If they are two robots, name them with data.robot=.",
+            ),
             (states, len(self.state.slots), "state dimensions", "Check data.state, env.state or state=."),
             (cameras, len(self.cameras), f"cameras{names}", "Check data.cameras, env.cameras or image=."),
         ):
@@ -121,7 +156,7 @@ def measure(
 ) -> Body:
     """One robot, from the training frames of all its datasets. An env has only its action limits to go by."""
     robot, recordings = robots[0], [recording for robot in robots for recording in robot.recordings]
-    body = Body(robot.name, _unit(robot.actions), _unit(robot.states), list(robot.cameras), list(robot.actions), [])
+    body = Body.of(robot, _unit(robot.actions), _unit(robot.states))
     for other in robots[1:]:
         body.check(other)
     if recordings:

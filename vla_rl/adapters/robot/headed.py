@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from vla_rl.adapters.robot import backbones, bodies, experts
 from vla_rl.adapters.robot.backbones import Features, Glimpse, SmallBackbone
-from vla_rl.adapters.robot.base import RobotAdapter, RobotConfig, Situation, is_export
+from vla_rl.adapters.robot.base import RobotAdapter, RobotConfig, Situation
+from vla_rl.adapters.robot.exports import is_export
 from vla_rl.config.schema import setting
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores
@@ -100,7 +101,7 @@ class HeadedAdapter(RobotAdapter):
         backbone = self.vlm.create_model() if self.vlm else SmallBackbone(self.fitted["cameras"])
         size = backbone.get_output_embeddings().weight.shape[1] if self.vlm else backbone.size  # type: ignore[operator,union-attr]
         model = nn.ModuleDict({"backbone": backbone, "head": self.create_head(size)})
-        if self._exported:
+        if self.exported.fitted:
             path = Path(self.config.model, WEIGHTS_FILE)
             try:
                 safetensors.torch.load_model(self._our_own(model), path)
@@ -197,6 +198,9 @@ class HeadedAdapter(RobotAdapter):
         if self.config.freeze_backbone:
             raise UserError("a frozen backbone cannot learn text. Set adapter.freeze_backbone=false.")
         return self.vlm.demonstrate(prompt, action, seed)
+
+    def reward_columns(self, prompt: Any) -> dict[str, Any]:
+        return {} if isinstance(prompt, Situation) else self.vlm.reward_columns(prompt)
 
     def plan(self, decisions: Sequence[Decision], micro_batch: int) -> list[Pass]:
         if not self.vlm:

@@ -35,7 +35,7 @@ class LeRobotConfig(DataConfig):
     episodes: list[int] = setting([], "The episodes to use, such as [0,1,5]. Empty: all.")
     holdout: float = setting(0.1, "The share of the episodes to hold out, the same for every seed.", low=0, high=1)
     val_episodes: list[int] = setting([], "The episodes to hold out, in place of data.holdout.")
-    cameras: list[str] | None = setting(None, "In order, such as [top,wrist]; [] is none. Unset: all, by name.")
+    cameras: list[str] | None = setting(None, "In order, such as [top,wrist]; [] is none. Unset: all, as declared.")
     state: str | None = setting(None, "The state's column, or none. Unset: observation.state or state.")
     action: str | None = setting(None, "The action's column. Unset: action or actions.")
     robot: str | None = setting(None, "The robot's name. Unset: the dataset's robot_type.")
@@ -73,6 +73,7 @@ class LeRobotData(DataBackend):
             states=metadata.names(state, episodes[0].states.shape[1]),
             cameras=[short_name(key) for key in cameras],
             recordings=[Recording(episode.states, episode.actions) for episode in self._training],
+            fps=metadata.fps,
         )
 
     def training(self) -> Sequence[Task]:

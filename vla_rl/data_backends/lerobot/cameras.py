@@ -40,7 +40,6 @@ def choose_cameras(
         if len(set(keys)) < len(keys):
             raise UserError(f"data.cameras=[{','.join(wanted)}] names a camera twice. Remove one.")
         return keys
-    declared.sort(key=short_name)
     present = [key for key in declared if _has_files(folder, metadata, episodes, key)] or declared
     for key in declared:
         if key not in present:
