@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.robots import RAIL
 from tests.support.runs import command, rows, train
 
 pytestmark = pytest.mark.learning
@@ -50,20 +51,15 @@ def test_sft_on_real_recordings_beats_the_mean_action(tmp_path, public_data, nam
 
 
 @pytest.mark.parametrize("adapter", ["action_tokens", "flow"])
-def test_a_real_vlm_goes_through_sft_grpo_export_and_predict(tmp_path, adapter):
-    command("record", "env=tabletop", "record.episodes=2", f"output={tmp_path}/data")
-    small = (
-        "{do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128}, image_seq_len: 4}"
-    )
+def test_a_real_vlm_goes_through_sft_grpo_export_and_predict(tmp_path, rail_data, adapter):
+    small = "{do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128}}"
     policy = [f"adapter={adapter}", "adapter.model=HuggingFaceTB/SmolVLM-256M-Instruct", f"adapter.processor={small}"]
-    data = [f"data.path={tmp_path}/data"]
-    sft = train(tmp_path / "sft", *policy, *data, "trainer=sft", "lora.rank=8", "steps=3", "batch_size=4")
-    rollouts = ["env=tabletop", "rollout.groups=1", "rollout.group_size=4", "steps=2", "loss.kl=0.1"]
-    # So short a run seldom succeeds. The entropy bonus and weight decay move the policy all the same.
-    moving = ["loss.entropy=0.1"] if adapter == "action_tokens" else ["optim.weight_decay=100"]
-    grpo = train(tmp_path / "grpo", f"init={sft}", *rollouts, *moving, "lora.rank=8")
+    data, tuned = [f"data.path={rail_data}"], ["adapter.processor.image_seq_len=4", "lora.rank=8"]
+    sft = train(tmp_path / "sft", *policy, *tuned, *data, "trainer=sft", "steps=3", "batch_size=4")
+    rollouts = [*RAIL, "rollout.groups=2", "rollout.group_size=4", "steps=2", "loss.kl=0.1"]
+    grpo = train(tmp_path / "grpo", f"init={sft}", *rollouts, "lora.rank=8")
     print(adapter, [{name: row[name] for name in ("logprob_gap", "kl", "grad_norm")} for row in rows(grpo)])
-    assert max(row["logprob_gap"] for row in rows(grpo)) < 1e-3 and rows(grpo)[1]["grad_norm"] > 0
+    assert max(row["logprob_gap"] for row in rows(grpo)) < 1e-3 and all(row["grad_norm/language"] for row in rows(grpo))
     command("export", f"run={grpo}", f"output={tmp_path}/export")
     sources = [f"run={grpo}"], [policy[0], f"adapter.model={tmp_path}/export"]
     ours, exported = (command("predict", *source, *data, "data.episodes=[0]") for source in sources)

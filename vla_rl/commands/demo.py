@@ -50,15 +50,15 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     if (grpo / "init").exists() and not weights.is_export_of(grpo / "init", checkpoints.list_checkpoints(sft)[-1]):
         raise UserError(f"{grpo} began from an earlier step of {sft}. Move it away to run GRPO anew.")
     yield (before := stage(validate, demo.settings("validate", run=sft)))
-    log.info("Held-out success after SFT: %.0f%%.", 100 * before["success"])
+    log.info("Held-out success after SFT: %.1f%%.", 100 * before["success"])
     stage(train, stages["grpo"])
     yield (after := stage(validate, demo.settings("validate", run=grpo)))
-    log.info("Held-out success: %.0f%% after SFT, %.0f%% after GRPO.", 100 * before["success"], 100 * after["success"])
+    log.info("Held-out success: %.1f%% after SFT, %.1f%% after GRPO.", 100 * before["success"], 100 * after["success"])
 
     summary = {"before": before["success"], "after": after["success"], "count": after["count"]}
     if before.get("videos") and after.get("videos"):
         summary["gif"] = str(demo.output / "demo.gif")
-        titles = (f"SFT: {before['success']:.0%}", f"After GRPO: {after['success']:.0%}")
+        titles = (f"SFT: {before['success']:.1%}", f"After GRPO: {after['success']:.1%}")
         write_gif(_side_by_side(dict(zip(titles, (before["videos"], after["videos"]), strict=True))), summary["gif"])
     yield summary
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
+from PIL import ImageDraw
 from PIL.Image import Image
 from torch import nn
 
@@ -18,6 +19,7 @@ from vla_rl.rollout.validation import SEED, validation_sampling
 log = logging.getLogger(__name__)
 
 FRAME_MS, LAST_FRAME_MS = 80, 800
+MIN_CAPTIONED_WIDTH = 160
 
 
 def show(
@@ -45,7 +47,7 @@ def show(
             if episode.frames:
                 verdict = {True: "-success", False: "-failure", None: ""}[episode.success]
                 videos.append(_new_file(folder, f"start-{group.task.seed}{verdict}", ".gif"))
-                write_gif(episode.frames, videos[-1])
+                write_gif([_captioned(frame, group.task.observation.text) for frame in episode.frames], videos[-1])
         for index in wanted[: len(trajectories)]:
             plots.append(_new_file(folder, f"open-loop-{index}", ".png"))
             policy.adapter.illustrate(model, trajectories[index], plots[-1])
@@ -64,6 +66,14 @@ def show(
 def write_gif(frames: Sequence[Image], path: Path | str) -> None:
     durations = [FRAME_MS] * (len(frames) - 1) + [LAST_FRAME_MS]
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=durations, loop=0)
+
+
+def _captioned(frame: Image, text: str) -> Image:
+    """With the instruction on it, if there is room."""
+    frame = frame.convert("RGB")
+    if frame.width >= MIN_CAPTIONED_WIDTH:
+        ImageDraw.Draw(frame).text((8, 6), text, "white", stroke_width=1, stroke_fill="black", font_size=12)
+    return frame
 
 
 def _new_file(folder: Path, stem: str, suffix: str) -> Path:
