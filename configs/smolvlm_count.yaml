@@ -4,7 +4,7 @@ adapter:
   processor:
     do_image_splitting: false
     size: {longest_edge: 512}
-steps: 56
+steps: 42
 # The model is sure of its answers. Without the warm temperature and the KL, it can settle on one number for good.
 rollout: {groups: 3, group_size: 16, max_new_tokens: 4, temperature: 1.5, top_k: 5}
 loss: {kl: 0.1}

@@ -18,6 +18,6 @@ def test_the_adapter_in_the_manual_trains(tmp_path):
 
 def test_a_policy_learns_the_env_in_the_manual(tmp_path):
     env = [f"env={example('envs.md', tmp_path / 'slider.py')}:Slider", "env.max_steps=16", "env.workers=0"]
-    settings = ["adapter=action_tokens", "adapter.bins=5", "adapter.chunk=2", "optim.lr=3e-3", "validation.every=99"]
-    before, after = rows(train(tmp_path / "run", *env, *settings, "steps=30"), "validation")
+    settings = ["adapter=action_tokens", "adapter.bins=5", "adapter.chunk=2", "validation.every=99"]
+    before, after = rows(train(tmp_path / "run", *env, *settings, "steps=40", "optim.lr=3e-3"), "validation")
     assert before["success"] < 0.7 and after["success"] > 0.9

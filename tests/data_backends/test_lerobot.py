@@ -149,6 +149,13 @@ def test_cameras_can_be_chosen(tmp_path, cameras, expected):
     assert_faithful(data, cameras=expected)
 
 
+def test_cameras_keep_the_order_in_which_they_are_declared(tmp_path):
+    data = read(build(tmp_path))
+    edit_info(tmp_path, lambda info: info.update(features=dict(reversed(info["features"].items()))))
+    assert (data.robots()[0].cameras, read(tmp_path).robots()[0].cameras) == (["top", "wrist"], ["wrist", "top"])
+    assert_faithful(read(tmp_path), cameras=["wrist", "top"])
+
+
 @pytest.mark.parametrize(("typed", "expected"), [("top", ["top"]), ("[]", []), ("null", None)])
 def test_cameras_as_typed(typed, expected):
     config = apply_layer(Config(data=LeRobotConfig()), read_arguments([f"data.cameras={typed}"]))

@@ -94,7 +94,7 @@ def build(root, version="v3.0", cameras=CAMERAS, codec="h264", lengths=LENGTHS, 
     episodes = [{"episode_index": index, "tasks": list(TASKS), "length": one} for index, one in enumerate(lengths)]
     paths = (_build_v3 if version == "v3.0" else _build_v2)(root, rows, episodes, cameras if codec else (), codec, fps)
     camera = {"dtype": "video" if codec else "image", "shape": [64, 64, 3], "info": {"video.codec": codec}}
-    features = {f"observation.images.{name}": camera for name in reversed(cameras)} | {
+    features = {f"observation.images.{name}": camera for name in cameras} | {
         "observation.state": {"dtype": "float32", "shape": [3], "names": ["x", "y", "grip"]},
         "action": {"dtype": "float32", "shape": [2], "names": ["dx", "dy"]},
     }

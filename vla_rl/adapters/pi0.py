@@ -90,7 +90,8 @@ class PI0Adapter(FlowMatching):
     def action_statistics(self, actions: np.ndarray) -> Statistics:
         return bodies.by_percentiles(actions) if self.is_pi05 else bodies.by_deviation(actions)
 
-    state_statistics = action_statistics
+    def state_statistics(self, states: np.ndarray) -> Statistics:
+        return self.action_statistics(states)
 
     def measure(self, robots: Sequence[Robot]) -> Body:
         """In an env, a published checkpoint keeps the statistics in its processor."""

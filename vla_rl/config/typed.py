@@ -46,7 +46,7 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
                 raise UserError(f"{key} must be text, not {value!r}.")
             value = text_of(layer, key)
         elif setting.type in (list[str], list[str] | None) and not isinstance(value, list):
-            unset = [] if setting.type == list[str] else None
+            unset: list[str] | None = [] if setting.type == list[str] else None
             value = unset if text_of(layer, key) is None else [text_of(layer, key)]
         try:
             if setting.type in (bool, bool | None) and value not in (True, False, None):

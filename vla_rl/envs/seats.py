@@ -88,9 +88,9 @@ class Seat:
             return Outcome()
         seen = self._look(env.reset(0))
         low, high = (np.asarray(limit, np.float32).ravel() for limit in env.action_limits)
-        actions, states = (list(map(str, range(size))) for size in (len(low), np.size(seen.state)))
+        actions, states = (list(map(str, range(0 if one is None else one.size))) for one in (low, seen.state))
         cameras = list(env.cameras) or [f"camera{index}" for index in range(len(seen.images))]
-        source, states = f"env={self._config.name}", [] if seen.state is None else states
+        source = f"env={self._config.name}"
         return Outcome(robot=Robot(seen.robot or "", source, actions, states, cameras, (), (low, high), env.fps))
 
     def start(self, seed: int, watch: str = "") -> Outcome:

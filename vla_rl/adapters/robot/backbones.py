@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ def vlm_adapter(config: Any, model: str, device: torch.device, dtype: torch.dtyp
     from vla_rl.adapters.vlm import VLMAdapter, VLMConfig
 
     shared = {field.name: getattr(config, field.name) for field in fields(VLMConfig) if hasattr(config, field.name)}
-    adapter = VLMAdapter(VLMConfig(**shared | {"model": model}), device, dtype)
+    adapter = VLMAdapter(replace(VLMConfig(**shared), model=model), device, dtype)
     return (
         Qwen25VLAdapter(adapter.config, device, dtype) if adapter.model_config.model_type == "qwen2_5_vl" else adapter
     )

@@ -84,7 +84,8 @@ class RobotAdapter(ModelAdapter):
         self.fitted = self.fitted or self.exported.fitted
         first = not self.fitted
         if first:
-            self.fitted = {"robots": {}, "actions": [], "states": [], "cameras": 0} | self.fixed_layout()
+            empty: dict[str, Any] = {"robots": {}, "actions": [], "states": [], "cameras": 0}
+            self.fitted = empty | self.fixed_layout()
         for name in dict.fromkeys(robot.name for robot in robots):
             same = [robot for robot in robots if robot.name == name]
             if name not in self.fitted["robots"] and (first or any(robot.recordings for robot in same)):

@@ -87,7 +87,8 @@ class Body:
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "Body":
-        return cls(**saved | {"action": Scale(**saved["action"]), "state": Scale(**saved["state"])})
+        scales: dict[str, Any] = {name: Scale(**saved[name]) for name in ("action", "state")}
+        return cls(**saved | scales)
 
     def check(self, robot: Robot) -> None:
         """Refuse a dataset or env that does not fit this body."""

@@ -36,7 +36,8 @@ class Fast:
         from tokenizers import Tokenizer
 
         self._limit, self._tokenizer = fitted["limit"], Tokenizer.from_str(fitted["tokenizer"])
-        self._pieces = [self._tokenizer.id_to_token(token) for token in range(self._tokenizer.get_vocab_size())]
+        ids = self._tokenizer.get_vocab()
+        self._pieces: list[str] = sorted(ids, key=ids.__getitem__)
         self.lengths = np.array([len(piece) for piece in self._pieces])
 
     @staticmethod

@@ -3,7 +3,7 @@
 `read` makes the context, once per observation. Its tensors have observations first, so `take` can repeat them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,7 @@ class TransformerExpert(nn.Module):
         super().__init__()
         self.features, self.body = nn.Linear(sizes.features, sizes.width), nn.Linear(sizes.body, sizes.width)
         self.given, self.places = nn.Linear(sizes.inputs, sizes.width), nn.Embedding(sizes.positions, sizes.width)
-        self.blocks = nn.ModuleList(_Block(sizes.width) for _ in range(sizes.depth))
+        self.blocks: Any = nn.ModuleList(_Block(sizes.width) for _ in range(sizes.depth))
         self.out = nn.Linear(sizes.width, sizes.outputs)
 
     def read(self, features: Features, body: Tensor) -> Context:

@@ -98,8 +98,8 @@ class HeadedAdapter(RobotAdapter):
     def create_model(self) -> nn.Module:
         if not self.vlm and (self.config.processor or self.config.freeze_vision):
             raise UserError("adapter.processor and adapter.freeze_vision are for a VLM. Name one with adapter.model.")
-        backbone = self.vlm.create_model() if self.vlm else SmallBackbone(self.fitted["cameras"])
-        size = backbone.get_output_embeddings().weight.shape[1] if self.vlm else backbone.size  # type: ignore[operator,union-attr]
+        backbone: Any = self.vlm.create_model() if self.vlm else SmallBackbone(self.fitted["cameras"])
+        size = backbone.get_output_embeddings().weight.shape[1] if self.vlm else backbone.size
         model = nn.ModuleDict({"backbone": backbone, "head": self.create_head(size)})
         if self.exported.fitted:
             path = Path(self.config.model, WEIGHTS_FILE)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def errors(task: Task, body: Body, chunk: np.ndarray) -> dict[str, float]:
     guesses = {
         "action_error": chunk[: len(recorded)],
         "baseline/mean_action": body.mean_action,
-        "baseline/hold_still": seen.state if np.shape(seen.state) == recorded.shape[1:] else None,
+        "baseline/hold_still": seen.state if np.asarray(seen.state).shape == recorded.shape[1:] else None,
         "baseline/repeat_last": task.columns.get("previous_action"),
     }
     return {name: float(np.abs(recorded - guess).mean()) for name, guess in guesses.items() if guess is not None}
@@ -39,7 +40,7 @@ def plot(first: Task, body: Body, chunks: Sequence[np.ndarray], path: Path) -> N
     for dimension, name in enumerate(body.action_names):
         axes = figure.add_subplot(rows, columns, dimension + 1)
         axes.plot(recorded[:, dimension], color="0.2", linewidth=1.4, label="recorded")
-        dots = {"marker": ".", "markersize": 4, "markevery": stride}
+        dots: dict[str, Any] = {"marker": ".", "markersize": 4, "markevery": stride}
         axes.plot(predicted[:, dimension], color="tab:orange", linewidth=1, label="predicted (dot: new chunk)", **dots)
         axes.set_title(name, fontsize=9, parse_math=False)
         axes.tick_params(labelsize=7)
