@@ -2,7 +2,6 @@
 # MetaWorld's scripted experts show reach and push three times each, and the other tasks once.
 recording:
   env:
-    repeat: 4
     max_steps: 50
     tasks: &harder_ones_thrice [reach, push, door-open, reach, push, drawer-open, reach, push, window-open]
   record.episodes: 9
@@ -15,14 +14,14 @@ sft:
   log.samples: 0
   save.every: 0
 grpo:
-  env: {repeat: 4, max_steps: 32, tasks: *harder_ones_thrice}
+  env: {max_steps: 32, tasks: *harder_ones_thrice}
   steps: 100
   rollout.groups: 12
   trainer: {epochs: 4, minibatches: 2}
   optim.decay_steps: 110
   log.samples: 1
 validate:
-  env: {repeat: 4, max_steps: 50, tasks: [reach, push, door-open, drawer-open, window-open]}
+  env: {max_steps: 50, tasks: [reach, push, door-open, drawer-open, window-open]}
   validation: {count: 250, show: 5}
 
 action_tokens:

@@ -48,7 +48,7 @@ def test_episodes_that_share_a_simulator_equal_metaworld_s_own(task):
         plain = metaworld.ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{task}-v3-goal-observable"]()
         plain._freeze_rand_vec, plain.seeded_rand_vec = False, True
         plain.seed(seed)
-        raw, env = plain.reset()[0], MetaWorld(MetaWorldConfig(tasks=[task]))
+        raw, env = plain.reset()[0], MetaWorld(MetaWorldConfig(tasks=[task], repeat=2))
         starts.append(env.reset(seed).state)
         np.testing.assert_allclose(starts[-1][:10], [*raw[:7], *raw[-3:]], atol=1e-6)
         episodes.append((env, plain))

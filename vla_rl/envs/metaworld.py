@@ -25,7 +25,8 @@ class MetaWorldConfig(EnvConfig):
     tasks: list[str] = setting(
         ["reach", "push", "door-open", "drawer-open", "window-open"], "Names without -v3. Starts take them in turn."
     )
-    repeat: int = setting(2, "Simulator steps for which each action is held.", low=1, high=LONGEST_EPISODE)
+    max_steps: int = setting(LONGEST_EPISODE, "The most actions. MetaWorld ends after 500 of its own steps.", low=1)
+    repeat: int = setting(4, "Simulator steps for which each action is held.", low=1, high=LONGEST_EPISODE)
     cameras: list[str] = setting([], "Such as corner2 or gripperPOV. With any, the state is the hand's alone.")
     size: int = setting(96, "The cameras' width and height in pixels.", low=16, high=480)
 
@@ -73,11 +74,15 @@ class MetaWorld(Env):
         return Observation.ask(self.label.replace("-", " "), images, np.concatenate(parts).astype(np.float32))
 
 
+def _has_no_screen() -> bool:
+    return sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
 @functools.cache
 def _package() -> Any:
     if importlib.util.find_spec("metaworld") is None:
         raise UserError("env=metaworld needs its extra: in the project's folder, pip install '.[metaworld]'.")
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+    if _has_no_screen():
         for backend, library in (("egl", "EGL"), ("osmesa", "OSMesa")):
             if ctypes.util.find_library(library):
                 os.environ.setdefault("MUJOCO_GL", backend)
@@ -133,6 +138,8 @@ class _Simulator:
         cameras = [model.camera(index).name for index in range(model.ncam)]
         if camera not in cameras:
             raise unknown("camera in env.cameras", camera, cameras)
+        if _has_no_screen() and os.environ.get("MUJOCO_GL", "glfw") == "glfw":
+            raise UserError("MetaWorld cannot render without a screen. Install EGL or OSMesa (Debian: libosmesa6).")
         if size not in self._renderers:
             # Antialiasing, shadows and reflections take most of the time without a GPU.
             model.vis.quality.offsamples = 0
