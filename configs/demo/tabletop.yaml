@@ -20,5 +20,6 @@ action_tokens:
   sft: {adapter.bins: 11, adapter.soft_labels: 0.1}
   grpo: {optim.lr: 1e-3}
 flow:
-  sft: {adapter.denoising_steps: 2, adapter.noise: 0.6}
+  # With twice the noise, the sampled policy learns as well, but on some seeds the greedy one stays behind.
+  sft: {adapter.denoising_steps: 2, adapter.noise: 0.3}
   grpo: {optim.lr: 5e-4}
