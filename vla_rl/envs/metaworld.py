@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -89,6 +90,13 @@ def _package() -> Any:
     return importlib.import_module("metaworld")
 
 
+def _touches(env: Any, own: Callable[[int], bool], geom: int) -> bool:
+    """MetaWorld's test of a grasp takes a quarter of a step. It cannot pass unless both pads meet the object."""
+    pairs = env.data.contact.geom
+    met = pairs[(pairs == geom).any(1)]
+    return all(env.data.geom(f"{side}pad_geom").id in met for side in ("left", "right")) and own(geom)
+
+
 class _Moment(NamedTuple):
     """All that tells one episode of a task from another."""
 
@@ -109,6 +117,7 @@ class _Simulator:
         env._set_task_called = env.seeded_rand_vec = True
         env._freeze_rand_vec = env._partially_observable = False
         del env.sawyer_observation_space
+        env.touching_object = functools.partial(_touches, env, env.touching_object)
         self._now: _Moment | None = None
         self._renderers: dict[int, Any] = {}
         self._new = self._save()
