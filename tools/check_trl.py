@@ -16,10 +16,10 @@ import trl
 from tests.support import tiny
 from tests.support.runs import policy_for
 from vla_rl import Decision, Observation, Task
-from vla_rl.adapters.autoregressive.tokens import ANYTHING, Tokens
 from vla_rl.config.loading import load_config
 from vla_rl.records import Batch, Episode, Group
 from vla_rl.tally import Tally
+from vla_rl.text.tokens import ANYTHING, Tokens
 from vla_rl.trainers.learner import Learner
 from vla_rl.trainers.objectives import GRPO
 

@@ -20,7 +20,7 @@ COMMANDS = {
     "train": "Start a run, or continue it. Also: torchrun -m vla_rl.train",
     "validate": "Score a run or a model on held-out tasks.",
     "predict": "Print the output for prompt= (with image=), or for each row of data.path=.",
-    "record": "Write the episodes of an env's expert, or of run=, to output= as a LeRobot dataset.",
+    "record": "Write the episodes of an env's expert, or of run=, to output=: a LeRobot dataset, or traces.",
     "export": "Write run= to output= as a folder for plain transformers.",
 }
 

@@ -6,8 +6,9 @@ of decisions with a reward, and a `Group` holds the episodes that share one task
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,37 @@ Action = str | np.ndarray
 ALL_UNITS = slice(None)
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, call: Any) -> ToolCall:
+        """From an entry of a message's `tool_calls`. Raises ValueError."""
+        call = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(call, dict) and isinstance(call.get("name"), str):
+            arguments = call.get("arguments") or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, dict):
+                return cls(call["name"], arguments)
+        raise ValueError("A tool call needs a name, and an object of arguments.")
+
+
 class Reply(str):
-    """Sampled text that remembers its tokens, so that rewards and later turns get the ids that were drawn."""
+    """A policy's text. It remembers its tokens, so that rewards and later turns get the ids that were drawn."""
 
     token_ids: tuple[int, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Checked against the tools that the observation offered."""
+    tool_error: str | None = None
+    """What is wrong with its tool calls. If anything is, `tool_calls` is empty."""
+
+    @classmethod
+    def calling(cls, *calls: ToolCall, text: str = "") -> Reply:
+        """For a demonstration. The adapter writes the calls in its model's own form."""
+        reply = cls(text)
+        reply.tool_calls = calls
+        return reply
 
 
 @dataclass
@@ -49,14 +77,31 @@ class Observation:
     state: np.ndarray | None = None
     robot: str | None = None
     """Whose state and cameras these are. It matters to a policy that knows several robots."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """JSON schemas of the functions that the policy may call, as chat templates take them."""
 
     @classmethod
     def ask(
         cls, text: str, images: Sequence[Image] = (), state: np.ndarray | None = None, robot: str | None = None
     ) -> Observation:
         """One user turn, with the images before the text."""
-        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
-        return cls([{"role": "user", "content": parts}], list(images), state=state, robot=robot)
+        return cls([_message("user", text, images)], list(images), state=state, robot=robot)
+
+    def answered(self, reply: str) -> Observation:
+        """The conversation with the policy's reply added."""
+        message: Message = {"role": "assistant", "content": reply}
+        if calls := getattr(reply, "tool_calls", ()):
+            message["tool_calls"] = as_in_messages(calls)
+        return replace(self, messages=[*self.messages, message])
+
+    def then(self, text: str, images: Sequence[Image] = (), role: str = "user") -> Observation:
+        """The conversation with one more message. With the role `tool`, it answers the next open call."""
+        message = _message(role, text, images)
+        if role == "tool":
+            message["tool_call_id"] = _call_id(
+                next(n for n, one in enumerate(self.messages[::-1]) if one["role"] != role)
+            )
+        return replace(self, messages=[*self.messages, message], images=[*self.images, *images])
 
     @property
     def text(self) -> str:
@@ -64,15 +109,48 @@ class Observation:
         return "\n".join(message_text(message) for message in self.messages)
 
     def same_as(self, other: Observation) -> bool:
-        """Equal in content, pixels included."""
-        same_media = self.images == other.images and self.videos == other.videos
-        same_state = np.array_equal(np.asarray(self.state), np.asarray(other.state))
-        return self.messages == other.messages and self.robot == other.robot and same_media and same_state
+        """Equal in content: in pixels too, and in the ids of sampled replies, as two ways may spell one text."""
+        return (
+            (self.messages, self.robot, self.tools) == (other.messages, other.robot, other.tools)
+            and np.array_equal(np.asarray(self.state), np.asarray(other.state))
+            and self._sampled_ids() == other._sampled_ids()
+            and (self.images, self.videos) == (other.images, other.videos)
+        )
+
+    def _sampled_ids(self) -> list[tuple[int, ...]]:
+        return [getattr(part.get("text"), "token_ids", ()) for one in self.messages for part in message_parts(one)]
+
+
+def _message(role: str, text: str, images: Sequence[Image]) -> Message:
+    return {"role": role, "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}
+
+
+def _call_id(number: int) -> str:
+    """Mistral's templates insist on nine characters."""
+    return f"call{number:05d}"
+
+
+def as_in_messages(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
+    return [{"id": _call_id(n), "type": "function", "function": call._asdict()} for n, call in enumerate(calls)]
+
+
+def message_parts(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def message_text(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+class Trace(NamedTuple):
+    """An episode that was sampled and rewarded elsewhere."""
+
+    name: str
+    turns: Sequence[tuple[Observation, Action, Sequence[float] | None]]
+    """What the policy saw and did, and the log-probs that it did it with, if they were kept."""
+    reward: float
 
 
 @dataclass
@@ -90,6 +168,8 @@ class Task:
     """Passed to `Env.reset`."""
     label: str = ""
     """The dataset, or the kind of task in an env. Loss and success are also reported by label."""
+    traces: list[Trace] = field(default_factory=list)
+    """If the tasks have these, GRPO learns from them and samples nothing."""
 
 
 class Recording(NamedTuple):
@@ -136,6 +216,10 @@ class Sampling:
     top_p: float = 1.0
     max_new_tokens: int = 256
     min_new_tokens: int = 0
+    evaluating: bool = False
+    """For validate and predict. The decisions are never scored, so any way of decoding will do."""
+    continues: bool = False
+    """More turns may follow, so a decision's `memory` is worth keeping."""
 
     @property
     def greedy(self) -> bool:
@@ -153,11 +237,13 @@ class Decision:
     units: int
     """How many log-probs the decision has."""
     logprobs: Tensor | None = None
-    """[units], as drawn. None for a demonstration."""
+    """[units], as drawn. None for a demonstration, and for a trace that has none."""
     data: Any = None
     """Whatever `forward` needs to score the decision again."""
     truncated: bool = False
     """Cut off by a length limit."""
+    memory: Any = None
+    """What sampling the next turn can reuse, such as keys and values. It is dropped before the weights change."""
 
 
 class Pass(NamedTuple):
@@ -187,7 +273,7 @@ class Episode:
     """Unweighted, by reward function."""
     success: bool | None = None
     error: str | None = None
-    """Why the env failed, if it did."""
+    """Why the env or a reward function failed, if one did."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Extra columns for samples.jsonl."""
     frames: list[Image] = field(default_factory=list)
@@ -198,6 +284,10 @@ class Episode:
     @property
     def units(self) -> int:
         return sum(decision.units for decision in self.decisions)
+
+    @property
+    def tool_errors(self) -> list[str]:
+        return [error for one in self.decisions if (error := getattr(one.action, "tool_error", None))]
 
 
 @dataclass(eq=False)
@@ -229,3 +319,5 @@ class Batch:
     """The `draw` of each group in the step, on all ranks, in order."""
     spare: Decision | None
     """What this rank scores, at zero weight, while ranks with more passes finish theirs."""
+    recorded: bool = False
+    """Whether the samples are traces, which another policy than the present one drew."""

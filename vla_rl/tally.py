@@ -14,6 +14,8 @@ class Tally:
         self._totals: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
         self._peaks: dict[str, float] = {}
+        self.failures: list[str] = []
+        """Why each failed sample failed."""
 
     def mean(self, name: str, total: float, count: float = 1) -> None:
         """Add `count` values whose sum is `total`."""

@@ -11,8 +11,9 @@ from tests.support import tiny
 from tests.support.ranks import launch
 from tests.support.runs import policy_for
 from vla_rl import Observation, Sampling, UserError, Video
-from vla_rl.adapters.autoregressive import head, kernels, packed
+from vla_rl.adapters.autoregressive import kernels, packed
 from vla_rl.adapters.autoregressive.packed import Packed
+from vla_rl.text import head
 
 VLMS = ["qwen2_5_vl", "qwen3_vl", "idefics3", "llava"]
 PACKED = ["llama", "gpt2", "qwen3_moe", *VLMS]

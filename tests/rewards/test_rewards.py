@@ -7,9 +7,13 @@ import torch
 from tests.support import tiny
 from tests.support.runs import policy_for
 from vla_rl import Decision, Observation, Task, UserError
+from vla_rl.config.schema import RewardsConfig
 from vla_rl.records import Episode, Group, Reply
 from vla_rl.rewards.answers import exact_match, number, think_then_answer
 from vla_rl.rewards.calling import Rewards
+from vla_rl.rewards.functions import Setup
+
+SETUP = Setup(RewardsConfig())
 
 
 def group_of(texts, observation=None, **columns):
@@ -23,8 +27,10 @@ def group_of(texts, observation=None, **columns):
 @pytest.fixture
 def scored(monkeypatch):
     def score(group, *functions, weights=(1.0, 1.0)):
-        monkeypatch.setattr("vla_rl.rewards.calling.load_plugin", lambda _, name: functions[int(name)])
-        Rewards(dict(zip("01", weights[: len(functions)], strict=False)), group.task.columns, 10).score(group, {})
+        monkeypatch.setattr("vla_rl.rewards.functions.load_plugin", lambda _, name: functions[int(name)])
+        Rewards(dict(zip("01", weights[: len(functions)], strict=False)), group.task.columns, 10, SETUP).score(
+            [group], [{}]
+        )
         return [episode.reward for episode in group.episodes]
 
     return score
@@ -88,7 +94,7 @@ def test_a_perfect_box_scores_1_although_the_image_was_resized(model):
     columns = adapter.reward_columns(adapter.encode(seen))
     assert columns == {"model_image_sizes": [(644, 476)]}
     group = group_of(["[161, 119, 322, 238]", "[161, 119, 322, 357]", "none"], seen, box=[160, 120, 320, 240])
-    Rewards({"box_iou": 1.0}, ["box"], 1).score(group, columns)
+    Rewards({"box_iou": 1.0}, ["box"], 1, SETUP).score([group], [columns])
     assert [episode.reward for episode in group.episodes] == pytest.approx([1, 0.5, 0])
 
 
@@ -132,4 +138,4 @@ def test_a_function_cannot_edit_the_dataset(scored):
 
 def test_a_missing_answer_column_is_refused_at_the_start():
     with pytest.raises(UserError, match=r"'answer' or 'solution'.*only prompt, label"):
-        Rewards({"number": 1.0}, ["prompt", "label"], 1)
+        Rewards({"number": 1.0}, ["prompt", "label"], 1, SETUP)

@@ -30,6 +30,8 @@ class ModelAdapter(ABC):
     """Other settings whose defaults this adapter changes, such as `{"lora.rank": 16}`."""
     reads: ClassVar[str] = "prompts"
     """The backend for a `data.path` that does not show its own kind, such as a Hub id."""
+    scoring_is_slow: ClassVar[bool] = False
+    """Whether samples with no advantage go unscored. `logprob_gap` and the entropy then cover fewer samples."""
 
     def __init__(self, config: Any, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.config = config
@@ -106,6 +108,10 @@ class ModelAdapter(ABC):
     def encode(self, observation: Observation) -> Any:
         """The model's inputs for one observation: a prompt. It is made once for all the samples of a group."""
 
+    def follow(self, decision: Decision, observation: Observation) -> Any:
+        """As `encode`, for the observation that came after `decision`: the place to reuse an episode's history."""
+        return self.encode(observation)
+
     @abstractmethod
     def sample(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
         """One decision per prompt, with the log-probs that it was drawn with. Siblings are adjacent and identical."""
@@ -135,7 +141,11 @@ class ModelAdapter(ABC):
         """Facts about an encoded prompt that reward functions may ask for by name."""
         return {}
 
-    # Supervised training
+    # Recorded actions
+
+    def replay(self, prompt: Any, action: Action, sampling: Sampling) -> Decision:
+        """An action that was sampled elsewhere, as a decision that `forward` gives its exact log-probs."""
+        raise UserError(f"{type(self).__name__} cannot learn from recorded traces: it needs a replay() method.")
 
     def demonstrate(self, prompt: Any, action: Action, seed: int) -> Decision:
         """A recorded answer or action as a decision. Any noise must come from `seed`."""

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter
 
@@ -10,4 +10,3 @@ from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter
 class CausalLMAdapter(AutoregressiveAdapter):
     defaults: ClassVar[dict[str, Any]] = {"adapter.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "largest"}
     model_class = AutoModelForCausalLM
-    processor_class = AutoTokenizer

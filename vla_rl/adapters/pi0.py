@@ -13,7 +13,6 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoProcessor, DynamicCache, GradientCheckpointingLayer
 
-from vla_rl.adapters.autoregressive import pretrained
 from vla_rl.adapters.robot import backbones, bodies
 from vla_rl.adapters.robot.base import Situation
 from vla_rl.adapters.robot.bodies import Body, Scale, Statistics
@@ -22,6 +21,7 @@ from vla_rl.adapters.robot.flow_matching import FlowMatching, FlowMatchingConfig
 from vla_rl.config.schema import setting
 from vla_rl.errors import UserError
 from vla_rl.records import Observation, Robot
+from vla_rl.text import pretrained
 
 CLASSES = {"pi0": "PI0ForConditionalGeneration", "pi05": "PI05ForConditionalGeneration"}
 MAX_CAMERAS = 8

@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from qwen_vl_utils import fetch_image
 
-from vla_rl.adapters.autoregressive.tokens import Prompt
 from vla_rl.adapters.vlm import VLMAdapter
 from vla_rl.errors import UserError
 from vla_rl.records import Observation
+from vla_rl.text.tokens import Prompt
 
 
 class Qwen25VLAdapter(VLMAdapter):

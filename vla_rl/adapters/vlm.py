@@ -10,11 +10,11 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter, AutoregressiveConfig
-from vla_rl.adapters.autoregressive.tokens import Prompt
 from vla_rl.adapters.autoregressive.vision import vision_parameters
 from vla_rl.config.schema import setting
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Observation
+from vla_rl.text.tokens import Prompt, Rendering
 
 # The test suite holds these to the plain path on images, which spares each start two passes through the tower.
 TESTED_WITH_IMAGES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
@@ -48,7 +48,7 @@ class VLMAdapter(AutoregressiveAdapter):
         seen = set(map(id, vision))
         return {"language": [weight for weight in model.parameters() if id(weight) not in seen], "vision": vision}
 
-    def media_token_ids(self) -> set[int]:
+    def reserved_ids(self) -> set[int]:
         named = vars(self.model_config) | vars(self.processor)
         ids = {value for name, value in named.items() if MEDIA_TOKEN.fullmatch(name) and isinstance(value, int)}
         return ids | set(self.tokenizer.convert_tokens_to_ids(self.processor.all_special_multimodal_tokens))
@@ -62,11 +62,11 @@ class VLMAdapter(AutoregressiveAdapter):
             observations += [self.example(), Observation.ask("And?", [self.example().images[0].resize((96, 64))])]
         return observations
 
-    def tokenize(self, observation: Observation) -> Prompt:
-        if observation.videos and not hasattr(self.processor, "video_processor"):
+    def process(self, rendering: Rendering) -> Prompt:
+        if rendering.seen.videos and not hasattr(self.processor, "video_processor"):
             raise UserError(f"adapter.model={self.config.model} reads no video. Give the frames as images.")
         try:
-            return self.chat.prompt(observation.messages, **self.processor_media(observation))
+            return self.chat.encode(rendering, **self.processor_media(rendering.seen))
         except ValueError as error:
             raise UserError(f"The processor refused the input: {one_line(error)}") from error
 

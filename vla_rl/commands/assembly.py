@@ -18,6 +18,7 @@ from vla_rl.parallel.world import World
 from vla_rl.plugins import load_plugin
 from vla_rl.records import Robot, Task
 from vla_rl.rewards.calling import Rewards
+from vla_rl.rewards.functions import Setup
 from vla_rl.rollout.collector import Collector
 from vla_rl.trainers import checkpoints, weights
 
@@ -65,7 +66,8 @@ def make_collector(config: Config, adapter: ModelAdapter, data: DataBackend) -> 
         if config.reward:
             raise UserError("An env gives its own rewards. Remove reward=.")
         return Collector(adapter, config.rollout.batch, envs=EnvPool(config.env))
-    rewards = Rewards(config.reward, data.columns(), config.steps) if config.reward else None
+    setup = Setup(config.rewards, config.rollout.max_new_tokens, str(adapter.device))
+    rewards = Rewards(config.reward, data.columns(), config.steps, setup) if config.reward else None
     return Collector(adapter, config.rollout.batch, rewards)
 
 

@@ -1,8 +1,9 @@
-"""`record`: write the episodes of an env's scripted expert, or of a policy, as a LeRobot v3.0 dataset."""
+"""`record`: write the episodes of an env's scripted expert, or of a policy, as a LeRobot v3.0 dataset or as traces."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,16 +16,18 @@ from vla_rl.adapters.robot.base import RobotAdapter
 from vla_rl.adapters.robot.bodies import find_body
 from vla_rl.commands import assembly
 from vla_rl.config.schema import Config
+from vla_rl.data_backends import trace_writer
 from vla_rl.data_backends.lerobot import LeRobotWriter
 from vla_rl.data_backends.starts import TRAINING_STARTS, EnvStarts
 from vla_rl.envs.pool import EnvPool
 from vla_rl.envs.seats import Call
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, one_line
 from vla_rl.parallel.world import World
 from vla_rl.records import Episode, Robot, Task
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.validation import validation_sampling
 from vla_rl.seeds import derive_seed
+from vla_rl.trainers import atomic
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ AT_ONCE = 8
 """Episodes whose pictures are in memory together."""
 USUAL_FPS = 10
 Play = Callable[[dict[int, Task]], list[Episode]]
+Write = Callable[[Episode, int], None]
 
 
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
@@ -42,43 +46,72 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
             raise UserError("record runs in one process, and needs env= and output= (a new folder).")
     path, kept, successes = Path(config.output or "").expanduser(), 0, []
     with closing(EnvPool(config.env)) as envs:
-        if not (robots := envs.robots()):
-            raise UserError(f"env={config.env.name} is not a robot: it has no action_limits.")
-        robot, play = _player(config, world, envs, robots[0])
-        with LeRobotWriter(path, robot, robot.fps or USUAL_FPS, config.record.video) as writer:
+        robot, play = _player(config, world, envs, next(iter(envs.robots()), None))
+        with _robot_writer(config, path, robot) if robot else _trace_writer(path) as write:
             episodes = _episodes(config, play)
-            for episode in tqdm(episodes, desc="record", total=config.record.episodes, leave=False, disable=None):
+            for group, episode in tqdm(episodes, "record", config.record.episodes, leave=False, disable=None):
                 successes.append(episode.success)
                 if not episode.error and (episode.success or config.record.keep == "all"):
-                    seen, actions, rewards = zip(*episode.steps, strict=True)
-                    writer.add_episode(seen, np.array(actions), rewards, episode.success)
+                    write(episode, group)
                     kept += 1
             if not kept:
                 raise UserError(f"None of the {len(successes)} episodes could be kept: see record.keep and the log.")
     known = [success for success in successes if success is not None]
     share = sum(known) / len(known) if known else None
-    return [{"dataset": str(path), "episodes": kept, "dropped": len(successes) - kept, "success": share}]
+    dataset = path if robot else path / trace_writer.FILE
+    return [{"dataset": str(dataset), "episodes": kept, "dropped": len(successes) - kept, "success": share}]
 
 
-def _player(config: Config, world: World, envs: EnvPool, robot: Robot) -> tuple[Robot, Play]:
+@contextmanager
+def _robot_writer(config: Config, path: Path, robot: Robot) -> Iterator[Write]:
+    def write(episode: Episode, _: int) -> None:
+        seen, actions, rewards = zip(*episode.steps, strict=True)
+        writer.add_episode(seen, np.array(actions), rewards, episode.success)
+
+    with LeRobotWriter(path, robot, robot.fps or USUAL_FPS, config.record.video) as writer:
+        yield write
+
+
+@contextmanager
+def _trace_writer(path: Path) -> Iterator[Write]:
+    path = path.resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists and is not an empty folder. Remove it, or write the episodes elsewhere.")
+    try:
+        yield partial(trace_writer.write_trace, atomic.begin_folder(path))
+        atomic.publish_folder(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}. Choose another place. Cause: {one_line(error)}") from error
+    finally:
+        shutil.rmtree(atomic.scratch_for(path), ignore_errors=True)
+
+
+def _player(config: Config, world: World, envs: EnvPool, robot: Robot | None) -> tuple[Robot | None, Play]:
     """A policy's recordings carry the names that it knows the robot by, so that it can be trained on them."""
     if not (config.run or config.adapter.name):
         return robot, partial(_expert, envs)
     adapter = assembly.make_adapter(config, world)
-    policy, collector = assembly.load_policy(config, adapter, world, [robot]), Collector(adapter, AT_ONCE, envs=envs)
-    if isinstance(adapter, RobotAdapter):
+    policy = assembly.load_policy(config, adapter, world, [robot] if robot else [])
+    collector = Collector(adapter, AT_ONCE, envs=envs)
+    if robot and isinstance(adapter, RobotAdapter):
         body = find_body(adapter.bodies, robot.name)
         robot = replace(robot, name=body.name, actions=body.action_names, states=body.state_names)
-    act = partial(collector.act, size=1, sampling=validation_sampling(config), seed=config.seed, watch="record")
+    # A trace's log-probs must be those that training would give it.
+    sampling = replace(validation_sampling(config), top_k=0, top_p=1.0, min_new_tokens=0, evaluating=False)
+    if config.record.samples > 1 and sampling.greedy:
+        raise UserError("A greedy policy repeats itself. For record.samples, set validation.temperature=1.")
+    act = partial(collector.act, size=1, sampling=sampling, seed=config.seed, watch="record")
     return robot, lambda tasks: [group.episodes[0] for group in policy.infer(partial(act, tasks=tasks))]
 
 
-def _episodes(config: Config, play: Play) -> Iterator[Episode]:
-    """On training starts that follow each other, so that an env's tasks take turns."""
+def _episodes(config: Config, play: Play) -> Iterator[tuple[int, Episode]]:
+    """Each after its group. On training starts that follow each other, so that an env's tasks take turns."""
     starts, first = EnvStarts(config.data).training(), derive_seed(config.seed, "record")
     for start in range(0, config.record.episodes, AT_ONCE):
         numbers = range(config.record.episodes)[start : start + AT_ONCE]
-        yield from play({number: starts[(first + number) % TRAINING_STARTS] for number in numbers})
+        groups = {number: number // config.record.samples for number in numbers}
+        tasks = {number: starts[(first + group) % TRAINING_STARTS] for number, group in groups.items()}
+        yield from zip(groups.values(), play(tasks), strict=True)
 
 
 def _expert(envs: EnvPool, tasks: dict[int, Task]) -> list[Episode]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.commands import assembly
-from vla_rl.config.checks import check_training
+from vla_rl.config.checks import check_rewards, check_training
 from vla_rl.config.loading import load_config
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, blaming
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.world import World
-from vla_rl.rollout.sources import Demonstrations, Rollouts
+from vla_rl.rollout.sources import Demonstrations, Rollouts, Traces
 from vla_rl.rollout.validation import validate
 from vla_rl.trainers import checkpoints, weights
 from vla_rl.trainers.learner import Learner
@@ -55,6 +55,8 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
         held_out, robots = assembly.limited(config, data, data.held_out()), assembly.robots_of(data, collector)
+        recorded = not (sft or config.env.name) and bool(data.training()[0].traces)
+        check_rewards(config, recorded)
         if sft:
             data.check_demonstrations()
         if config.validation.every and not held_out:
@@ -76,10 +78,10 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
     recompute = world.on_cuda if config.activation_checkpointing is None else config.activation_checkpointing
     policy = Policy(adapter, start.model, world, config.parallel.name, recompute)
     objective = Supervised(adapter.extract_loss) if sft else GRPO(config.loss, config.rollout.max_new_tokens)
-    source = (Demonstrations if sft else Rollouts)(config, policy, collector, data)
+    source = (Demonstrations if sft else Traces if recorded else Rollouts)(config, policy, collector, data)
     validation = partial(validate, config, policy, collector, held_out)
     with world.together():
-        learner = Learner(config, policy, objective)
+        learner = Learner(config, policy, objective, source.is_recorded)
     trainer = Trainer(config, start, source, learner, folder, data.fingerprint(), validation)
     if latest:
         trainer.resume(latest)

@@ -22,9 +22,6 @@ def check_training(config: Config) -> None:
         "Recordings have no reward. Add trainer=sft, or give env= for GRPO.": (
             not sft and (config.data.name == "lerobot" or (config.data.name == "mix" and not config.reward))
         ),
-        f"Choose a reward: reward= takes {', '.join(BUILT_IN['reward'])} or file.py:function.": (
-            config.data.name and not (sft or config.reward)
-        ),
         f"trainer.minibatches={config.trainer.minibatches} must not exceed {size_key}={size}.": (
             config.trainer.minibatches > size
         ),
@@ -39,3 +36,17 @@ def check_training(config: Config) -> None:
     for message, made in mistakes.items():
         if made:
             raise UserError(message)
+
+
+def check_rewards(config: Config, recorded: bool) -> None:
+    """GRPO takes its rewards from one place. `recorded` says that the tasks are traces."""
+    rollout = config.rollout
+    if recorded and config.reward:
+        raise UserError("Traces have their own rewards. Remove reward=.")
+    if recorded and (rollout.top_k or rollout.top_p < 1 or rollout.min_new_tokens):
+        raise UserError("Traces are scored over all tokens. Remove rollout.top_k, top_p and min_new_tokens.")
+    if config.trainer.name == "grpo" and not (recorded or config.env.name or config.reward):
+        raise UserError(
+            f"Choose a reward: reward= takes {', '.join(BUILT_IN['reward'])} or file.py:function. "
+            "For conversations that have one already, set data=traces."
+        )

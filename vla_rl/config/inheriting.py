@@ -43,7 +43,11 @@ def refuse_saved_code(saved: Layer) -> None:
     names = [(kind, text_of(saved, f"{kind}.name") or "") for kind in PLUGINS]
     names += [("reward", name) for name in reward_weights(saved.get("reward", Value(None)).parsed)]
     code = [f"{kind}={name}" for kind, name in names if names_code(name)]
-    code += [f"{key}=true" for key, value in saved.items() if key.endswith(".trust_remote_code") and value.parsed]
+    code += [
+        f"{key}=true"
+        for key, value in saved.items()
+        if key.endswith((".trust_remote_code", ".unsafe_code")) and value.parsed
+    ]
     if code:
         raise UserError(
             f"The saved run would run code: {', '.join(code)}. If you trust it, type that again or add trust_code=true."

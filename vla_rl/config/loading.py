@@ -80,7 +80,7 @@ def _stack(lower: Layer, upper: Layer) -> Layer:
     stale: set[str] = set()
     old_data, new_data = text_of(lower, "data.name"), text_of(upper, "data.name")
     if _names_a_file(upper):
-        has_no_path = old_data in BUILT_IN["data"] and old_data not in ("prompts", "lerobot")
+        has_no_path = old_data in BUILT_IN["data"] and old_data not in ("prompts", "traces", "lerobot")
         stale |= {"env", "data"} if has_no_path else {"env"}
     if new_data:
         stale |= {"env", "data"} if old_data and anchored(old_data) != anchored(new_data) else {"env"}

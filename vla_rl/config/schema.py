@@ -27,7 +27,7 @@ class AdapterConfig:
     """Subclass this to give an adapter settings of its own."""
 
     name: str | None = setting(
-        None, "causal_lm, vlm, qwen2_5_vl, action_tokens, flow, pi0, file.py:Class, module:Class or an entry point."
+        None, "causal_lm, vlm, qwen2_5_vl, diffusion_lm, action_tokens, flow, pi0, file.py:Class or module:Class."
     )
     model: str | None = setting(None, "A Hub id or a folder.")
 
@@ -36,18 +36,20 @@ class AdapterConfig:
 class DataConfig:
     """Subclass this to give a data backend settings of its own."""
 
-    name: str | None = setting(None, "prompts or lerobot (implied by data.path), mix, largest, count or file.py:Class.")
+    name: str | None = setting(
+        None, "prompts or lerobot (implied by data.path), traces, mix, largest, count, reverse or file.py:Class."
+    )
 
 
 @dataclass
 class EnvConfig:
     """Subclass this to give an env settings of its own."""
 
-    name: str | None = setting(None, "tabletop, metaworld, a Gymnasium id or file.py:Class, in place of data.")
+    name: str | None = setting(None, "grid, tabletop, metaworld, a Gymnasium id or file.py:Class, in place of data.")
     max_steps: int = setting(100, "The most steps in an episode.", low=1)
     robot: str | None = setting(None, "Which of a policy's robots this is. Unset: the env's name, or the only one.")
     workers: int | None = setting(
-        None, "Processes per rank; 0 steps in the trainer's. Unset: one per core, or 0 for tabletop.", low=0, free=True
+        None, "Processes per rank; 0 steps in the trainer's. Unset: one per core, or 0 if quick.", low=0, free=True
     )
     timeout: float = setting(60.0, "Seconds after which a worker's reset or chunk counts as hung.", above=0, free=True)
 
@@ -74,7 +76,7 @@ class RolloutConfig:
     top_k: int = setting(0, "Sample among the k likeliest tokens; 0 is all.", low=0)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this share.", above=0, high=1)
     refills: int = setting(0, "Rounds per step in which flat groups are replaced by new ones.", low=0)
-    batch: int = setting(128, "The most samples that a rank generates at once.", low=1, free=True)
+    batch: int = setting(128, "The most samples that a rank has in progress.", low=1, free=True)
     workers: int = setting(0, "Ranks that only sample. Only 0, synchronous, is available.", choices=(0,))
 
 
@@ -111,6 +113,24 @@ class LossConfig:
     kl_target: float | None = setting(None, "Adapt the coefficient to hold the KL per unit here.", above=0)
     kl_horizon: int = setting(10_000, "Samples over which the coefficient adapts.", low=1)
     entropy: float = setting(0.0, "Coefficient of the entropy bonus.", low=0)
+
+
+@dataclass
+class RewardsConfig:
+    timeout: float = setting(
+        300.0, "Seconds after which a call counts as hung, and its samples fail.", above=0, free=True
+    )
+    workers: int | None = setting(
+        None, "Processes per rank. Unset: one per core, for math, code and verl's form only.", low=0, free=True
+    )
+    concurrency: int = setting(64, "The most calls of async functions at once, per rank.", low=1, free=True)
+    free_tokens: int = setting(0, "length: a reply of up to this many tokens costs nothing.", low=0)
+    model: str | None = setting(None, "model: a sequence classifier's Hub id or folder.")
+    label: str | None = setting(None, "model: the class whose probability is the reward, if it has several.")
+    math_seconds: int = setting(5, "math: an answer that takes longer to compare is wrong.", low=1)
+    code_seconds: float = setting(10.0, "code: the time that a program has for its tests.", above=0)
+    code_memory_mb: int = setting(1024, "code: a program's address space.", low=64)
+    unsafe_code: bool = setting(False, "code: run without bubblewrap, with your files and network.", free=True)
 
 
 @dataclass
@@ -154,6 +174,7 @@ class ValidationConfig:
 @dataclass
 class RecordConfig:
     episodes: int = setting(50, "How many episodes record plays.", low=1, free=True)
+    samples: int = setting(1, "How many of them share each start, as a group of traces.", low=1, free=True)
     keep: str = setting("all", "Which of them it writes.", choices=("all", "successes"), free=True)
     video: bool = setting(True, "Write cameras as video, not as images in the tables.", free=True)
 
@@ -172,6 +193,7 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    rewards: RewardsConfig = field(default_factory=RewardsConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     save: SaveConfig = field(default_factory=SaveConfig)

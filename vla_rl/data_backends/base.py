@@ -20,6 +20,8 @@ class DataBackend(ABC):
     """How many held-out tasks to score when `validation.count` is unset. None is all."""
     workers = 0
     """Threads that index `training()` ahead of its use. Above 0, indexing must be thread-safe."""
+    skipped = 0
+    """How many rows were left out, and named in the log, when it was read."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

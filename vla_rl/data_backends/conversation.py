@@ -1,14 +1,15 @@
 """One row as a conversation: its messages, and where its images and videos go."""
 
+import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vla_rl.data_backends import media
 from vla_rl.errors import UserError
-from vla_rl.records import Message, Observation
+from vla_rl.records import Message, Observation, Reply, ToolCall, message_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 KINDS = ("image", "video")
@@ -19,6 +20,7 @@ class Conversation:
     """Messages whose content is a list of parts. An image or video part holds its `source`, not yet decoded."""
 
     messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def parse(cls, prompt: Any, images: Sequence[Any], videos: Sequence[Any], folder: Path) -> "Conversation":
@@ -78,6 +80,13 @@ class Conversation:
                         placed = True
             message["content"] = parts
 
+    def check_trainable(self, turns: Iterable[int]) -> None:
+        """Refuse turns of which a part would be left out."""
+        for message in (self.messages[turn] for turn in turns):
+            for key in ("reasoning_content", "thinking"):
+                if message.get(key):
+                    raise UserError(f"only a message's content and tool calls are trained. Write its {key} there.")
+
     def load(self, video_fps: float, video_frames: int) -> Observation:
         """Decode the media."""
         sources = {kind: [part["source"] for part in self.parts() if part["type"] == kind] for kind in KINDS}
@@ -86,14 +95,23 @@ class Conversation:
             for message in self.messages
         ]
         videos = [media.load_video(source, video_fps, video_frames) for source in sources["video"]]
-        return Observation(messages, [media.load_image(source) for source in sources["image"]], videos)
+        return Observation(messages, list(map(media.load_image, sources["image"])), videos, tools=self.tools)
 
 
 def up_to(observation: Observation, turn: int) -> Observation:
     """What had been said and shown before message `turn`."""
     messages = observation.messages[:turn]
     kinds = [part["type"] for message in messages for part in message["content"]]
-    return Observation(messages, observation.images[: kinds.count("image")], observation.videos[: kinds.count("video")])
+    images, videos = observation.images[: kinds.count("image")], observation.videos[: kinds.count("video")]
+    return replace(observation, messages=messages, images=images, videos=videos)
+
+
+def reply_of(message: Message) -> str:
+    """An assistant's message as an action, with its tool calls."""
+    if sampled := [part["text"] for part in message["content"] if isinstance(part.get("text"), Reply)]:
+        return sampled[0]
+    calls = [ToolCall.of(call) for call in message.get("tool_calls", ())]
+    return Reply.calling(*calls, text=message_text(message)) if calls else message_text(message)
 
 
 def _source(kind: str, value: Any, folder: Path) -> Any:
@@ -112,7 +130,24 @@ def parse_message(message: Any, folder: Path) -> Message:
         raise UserError(f"a message's content must be text or a list of parts, not {str(content)[:80]}.")
     # Parquet gives every message and part the keys of all the others, as nulls.
     rest = {key: value for key, value in message.items() if value is not None}
+    if "tool_calls" in rest:
+        rest["tool_calls"] = _tool_calls(rest["tool_calls"])
     return {**rest, "content": [_part(part, folder) for part in ([content] if isinstance(content, str) else content)]}
+
+
+def _tool_calls(calls: Any) -> list[dict[str, Any]]:
+    """As templates take them. OpenAI's have their arguments as JSON text."""
+    try:
+        return [
+            ({"id": call["id"]} if call.get("id") else {})
+            | {"type": "function", "function": ToolCall.of(call)._asdict()}
+            for call in (json.loads(calls) if isinstance(calls, str) else calls)
+        ]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"a tool call needs a name and a JSON object of arguments, not {str(calls)[:120]}. To keep a malformed one "
+            "as it was sampled, write it in the message's content."
+        ) from error
 
 
 def _part(part: Any, folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Built-in tasks that need no download. Each has one whole number for an answer."""
+"""Built-in tasks that need no download."""
 
 import random
 from abc import abstractmethod
@@ -26,7 +26,7 @@ class _Generated(DataBackend):
         """Plain values that define a problem."""
 
     @abstractmethod
-    def pose(self, problem: tuple) -> tuple[Observation, int]:
+    def pose(self, problem: tuple) -> tuple[Observation, int | str]:
         """The problem as a question, and its answer."""
 
     def training(self) -> Sequence[Task]:
@@ -67,6 +67,24 @@ class Largest(_Generated):
             ("user", f"Which is the largest: {', '.join(map(str, problem))}?"),
         ]
         return Observation([{"role": role, "content": text} for role, text in turns]), max(problem)
+
+
+@dataclass
+class ReverseConfig(DataConfig):
+    digits: int = setting(4, "How many different digits to reverse.", low=3, high=9)
+
+
+class Reverse(_Generated):
+    """Write some digits backwards. It is plain text, for a model without a chat template."""
+
+    Config = ReverseConfig
+    default_reward = "word_match"
+
+    def problem(self, rng: random.Random) -> tuple:
+        return tuple(rng.sample("123456789", self.config.digits))
+
+    def pose(self, problem: tuple) -> tuple[Observation, str]:
+        return Observation.ask(f"Reverse {' '.join(problem)} to"), " ".join(reversed(problem))
 
 
 @dataclass

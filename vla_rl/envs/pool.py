@@ -1,11 +1,11 @@
 """Steps many episodes at once, in this process or in workers. A worker's crash or hang costs one episode."""
 
-import os
 import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 
+from vla_rl.children import cores_per_rank
 from vla_rl.config.schema import EnvConfig
 from vla_rl.envs.seats import Call, Outcome, Seats
 from vla_rl.envs.worker import Worker
@@ -45,10 +45,7 @@ class EnvPool:
 
 
 def _default_workers(config: EnvConfig) -> int:
-    if load_plugin("env", config.name or "").in_process:
-        return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(MAX_DEFAULT_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return 0 if load_plugin("env", config.name or "").in_process else cores_per_rank(MAX_DEFAULT_WORKERS)
 
 
 def _close(parts: Sequence[Seats | Worker]) -> None:

@@ -1,27 +1,17 @@
-"""A process that holds some seats, and its handle in the trainer.
-
-It is a fresh interpreter, not a fork: simulators' GL contexts get on with neither CUDA nor triton.
-"""
+"""A process that holds some seats, and its handle in the trainer."""
 
 import contextlib
-import os
-import signal
-import subprocess
-import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 
+from vla_rl.children import CLOSE_SECONDS, IMPORT_SECONDS, Child
 from vla_rl.config.schema import EnvConfig
 from vla_rl.envs.seats import Call, Outcome, Seats
 from vla_rl.errors import UserError
 from vla_rl.plugins import load_plugin
 from vla_rl.records import Observation
-
-IMPORT_SECONDS, CLOSE_SECONDS = 300.0, 5.0
-PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from vla_rl.envs.worker import serve; serve(*sys.argv[1:3])"
 
 
 class Worker:
@@ -34,7 +24,7 @@ class Worker:
 
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._ready = False
         self._live: dict[int, tuple[list[Call], Observation]] = {}
         self._lost: dict[int, str] = {}
@@ -103,29 +93,13 @@ class Worker:
         self.deadline = time.monotonic() + (calls * self._config.timeout if self._ready else IMPORT_SECONDS)
 
     def _start(self) -> None:
-        self.connection, theirs = Pipe()
-        self._ready = False
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", PROGRAM, str(theirs.fileno()), self._config.name or "", *sys.path],
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # A group of its own, which can be ended with whatever the env has started.
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # stdout is for results.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            )
+        self._process, self._ready = Child(serve, self._config.name or ""), False
+        self.connection = self._process.connection
         self.connection.send(self._config)
 
     def _stop(self, patience: float) -> int | None:
         process, self._process = self._process, None
-        if process is None:
-            return None
-        self.connection.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        return process.wait()
+        return process.stop(patience) if process else None
 
     def close(self) -> None:
         self.waiting.clear()
@@ -133,12 +107,10 @@ class Worker:
         self._stop(CLOSE_SECONDS)
 
 
-def serve(descriptor: str, name: str) -> None:
+def serve(connection: Connection, name: str) -> None:
     """Send None when ready, and then an `Outcome` for each call, or the text of a user's mistake."""
-    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
-    connection = Connection(int(descriptor))
     load_plugin("env", name)  # The settings' class may be in the env's file.
-    with contextlib.closing(Seats(connection.recv())) as seats, contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.closing(Seats(connection.recv())) as seats:
         connection.send(None)
         try:
             while True:
@@ -146,9 +118,3 @@ def serve(descriptor: str, name: str) -> None:
                     connection.send(seats.answer(call))
         except UserError as error:
             connection.send(str(error))
-
-
-def _exit_when_orphaned(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(os.getpid(), signal.SIGKILL)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import zip_longest
 from typing import Any
 
 from vla_rl.records import message_text
@@ -59,7 +60,7 @@ def _numbers(text: str) -> list[Fraction | None]:
     return numbers or [Fraction(WORDS.index(word)) for word in WORD.findall(text)]
 
 
-def _truths(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[list[str]]:
+def truths_of(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[list[str]]:
     """For each row, the answers that are right: none, one, or those of a list."""
     truths = []
     for pair in zip(answer or solution or [], solution or answer or [], strict=True):
@@ -77,7 +78,7 @@ def exact_match(
     def plain(text: str) -> str:
         return " ".join(final_answer(text).casefold().split()).removesuffix(".")
 
-    pairs = zip(map(completion_text, completions), _truths(answer, solution), strict=True)
+    pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)
     return [float(plain(text) in map(plain, truths)) if truths else None for text, truths in pairs]
 
 
@@ -86,10 +87,23 @@ def number(
 ) -> list[float | None]:
     """1 if the last number in the final answer is the row's. A row is not scored unless its answer is one number."""
     rewards: list[float | None] = []
-    for completion, truths in zip(completions, _truths(answer, solution), strict=True):
+    for completion, truths in zip(completions, truths_of(answer, solution), strict=True):
         right = [found for found in map(_numbers, truths) if len(found) == 1 and found[0] is not None]
         rewards.append(float(_numbers(completion_text(completion))[-1:] in right) if right else None)
     return rewards
+
+
+def word_match(
+    completions: Sequence[Any], answer: Sequence[Any] | None = None, solution: Sequence[Any] | None = None
+) -> list[float | None]:
+    """The share of places at which the final answer has the row's word, counted over the longer of the two."""
+
+    def share(*texts: str) -> float:
+        pairs = list(zip_longest(*(final_answer(text).casefold().split() for text in texts)))
+        return sum(mine == theirs for mine, theirs in pairs) / len(pairs) if pairs else 1.0
+
+    pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)
+    return [max((share(text, truth) for truth in truths), default=None) for text, truths in pairs]
 
 
 def think_then_answer(completions: Sequence[Any]) -> list[float]:
@@ -97,5 +111,5 @@ def think_then_answer(completions: Sequence[Any]) -> list[float]:
     return [float(bool(THINK_THEN_ANSWER.fullmatch(completion_text(completion)))) for completion in completions]
 
 
-for _function in (exact_match, number):
+for _function in (exact_match, number, word_match):
     _function.needs_one_of = ("answer", "solution")  # type: ignore[attr-defined]

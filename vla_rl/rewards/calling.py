@@ -1,74 +1,112 @@
-"""Calls reward functions as TRL does, and checks what they return."""
+"""Scores groups with a weighted sum of reward functions, called as TRL and verl call theirs."""
 
-import asyncio
 import copy
-import inspect
-import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import logging
+import time
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from vla_rl.errors import UserError, describe
-from vla_rl.plugins import load_plugin
-from vla_rl.records import Group
+from vla_rl.children import cores_per_rank
+from vla_rl.errors import UserError
+from vla_rl.records import Episode, Group, Observation
+from vla_rl.rewards import running
+from vla_rl.rewards.functions import Function, Job, Result, Setup
 
-PROVIDED = ("prompts", "completions", "completion_ids", "image_sizes", "trainer_state", "log_metric", "log_extra")
-FROM_ADAPTERS = ("model_image_sizes",)
+log = logging.getLogger(__name__)
+
+PROVIDED = {"prompts", "completions", "completion_ids", "image_sizes", "model_image_sizes"}
+PROVIDED |= {"trainer_state", "log_metric", "log_extra", "reward_setup"}
+MAX_DEFAULT_WORKERS = 32
+SLOW_SECONDS = 5.0
 
 
-@dataclass
-class _Function:
-    name: str
-    call: Callable[..., Any]
-    weight: float
-
-    def __post_init__(self) -> None:
-        if not callable(self.call) or inspect.isclass(self.call):
-            raise UserError(f"reward={self.name} must be a function, or an object that can be called.")
-        parameters = inspect.signature(self.call).parameters.values()
-        named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-        self.takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
-        self.takes = {one.name for one in named}
-        self.needs: list[Sequence[str]] = [(one.name,) for one in named if one.default is one.empty]
-        if hasattr(self.call, "needs_one_of"):
-            self.needs.append(self.call.needs_one_of)
+class _Call(NamedTuple):
+    function: Function
+    job: Job
+    group: Group
+    episodes: Sequence[Episode]
 
 
 class Rewards:
-    """The weighted sum of some functions. Each is called once per group, so results do not depend on the ranks."""
+    """A function is called once per group or once per sample, so results do not depend on the ranks."""
 
-    def __init__(self, weights: dict[str, float], columns: Collection[str], steps: int) -> None:
+    def __init__(self, weights: dict[str, float], columns: Collection[str], steps: int, setup: Setup) -> None:
+        self._weights, self._setup, settings = weights, setup, setup.settings
         short = [name.rpartition(":")[2] for name in weights]
         self._functions = [
-            _Function(label if short.count(label) == 1 else name, load_plugin("reward", name), weight)
-            for label, (name, weight) in zip(short, weights.items(), strict=True)
+            Function(name, label if short.count(label) == 1 else name)
+            for label, name in zip(short, weights, strict=True)
         ]
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)
-        self._loop: asyncio.AbstractEventLoop | None = None
         for function in self._functions:
             for options in function.needs:
-                if not set(options) & {*columns, *PROVIDED, *FROM_ADAPTERS}:
+                if not set(options) & {*columns, *PROVIDED}:
                     raise UserError(
-                        f"reward={function.name} needs the column {' or '.join(map(repr, options))}, but "
-                        f"each part of the data has "
-                        f"only {', '.join(columns)}. Add the column, or rename the function's argument."
+                        f"reward={function.label} needs the column {' or '.join(map(repr, options))}, but each part of "
+                        f"the data has only {', '.join(columns)}. Add the column, or rename the function's argument."
                     )
+            getattr(function.call, "check_setup", lambda _: None)(setup)
 
-    def score(self, group: Group, adapter_columns: dict[str, Any]) -> None:
-        """Set the reward of each episode. It stays None where every function returned None or NaN."""
-        for function in self._functions:
-            arguments = self._arguments(group, adapter_columns)
-            values = self._call(
-                function, arguments, f"reward={function.name} on {group.task.name}", len(group.episodes)
+        # A function in TRL's form may keep state or a model, so it leaves this process only when the user says so.
+        self._remote = [
+            one
+            for one in self._functions
+            if (one.per_sample if settings.workers is None else settings.workers)
+            and not (one.is_async or getattr(one.call, "in_process", False))
+        ]
+        count = settings.workers or cores_per_rank(MAX_DEFAULT_WORKERS)
+        self._workers = running.Workers(count, self._remote, settings.timeout)
+        self.close = weakref.finalize(self, self._workers.close)
+        self._may_hint = settings.workers is None
+
+    def score(self, groups: Sequence[Group], adapter_columns: Sequence[dict[str, Any]]) -> None:
+        """Set each episode's reward. It stays None where every function returned None or NaN, or one failed."""
+        calls = [call for pair in zip(groups, adapter_columns, strict=True) for call in self._calls(*pair)]
+        for (function, _, group, episodes), result in zip(calls, self._run(calls), strict=True):
+            group.figures += result.figures
+            if result.error:
+                log.warning("Skipping %s", reason := f"{group.task.name}: reward={function.label} {result.error}")
+            for index, episode in enumerate(episodes):
+                episode.rewards[function.label] = None if result.error else result.values[index]
+                episode.notes |= {column: values[index] for column, values in result.notes.items()}
+                episode.error = reason if result.error else episode.error
+        for episode in (episode for group in groups for episode in group.episodes if not episode.error):
+            values = [(self._weights[one.name], episode.rewards[one.label]) for one in self._functions]
+            terms = [weight * value for weight, value in values if value is not None]
+            episode.reward = sum(terms) if terms else None
+
+    def _run(self, calls: Sequence[_Call]) -> list[Result]:
+        settings, numbered = self._setup.settings, dict(enumerate(calls))
+        futures = {at: self._workers.submit(call.job) for at, call in numbered.items() if call.function in self._remote}
+        awaited = {at: (call.function, call.job) for at, call in numbered.items() if call.function.is_async}
+        results = dict(
+            zip(
+                awaited,
+                running.run_together(list(awaited.values()), settings.timeout, settings.concurrency),
+                strict=True,
             )
-            for episode, value in zip(group.episodes, values, strict=True):
-                episode.rewards[function.name] = value
-                if value is not None:
-                    episode.reward = (episode.reward or 0.0) + function.weight * value
+        )
+        spent = 0.0
+        for at, (function, job, _, _) in numbered.items():
+            if at not in futures and at not in awaited:
+                start = time.perf_counter()
+                results[at] = running.run_here(function, job, settings.timeout)
+                spent += 0 if getattr(function.call, "in_process", False) else time.perf_counter() - start
+        if self._may_hint and spent > SLOW_SECONDS:
+            self._may_hint = False
+            log.warning("Rewards took %.0f seconds, one call at a time. rewards.workers=N runs N at once.", spent)
+        return [futures[at].result() if at in futures else results[at] for at in numbered]
 
-    def _arguments(self, group: Group, adapter_columns: dict[str, Any]) -> dict[str, Any]:
-        task, episodes = group.task, group.episodes
+    def _calls(self, group: Group, adapter_columns: dict[str, Any]) -> Iterator[_Call]:
+        for function in self._functions:
+            for episodes in [[one] for one in group.episodes] if function.per_sample else [group.episodes]:
+                job = function.job(group.task.name, self._arguments(group, episodes, adapter_columns), len(episodes))
+                yield _Call(function, job, group, episodes)
+
+    def _arguments(self, group: Group, episodes: Sequence[Episode], adapter_columns: dict[str, Any]) -> dict[str, Any]:
+        task = group.task
         sizes = [image.size for image in task.observation.images]
         # A copy, so that a function that edits its arguments cannot change the dataset.
         columns = copy.deepcopy({"image_sizes": sizes, **adapter_columns, **task.columns})
@@ -76,47 +114,12 @@ class Rewards:
             shown = {"image": task.observation.images[0], "images": task.observation.images}
             columns |= {name: value for name, value in shown.items() if columns.get(name)}
         prompt = columns.pop("prompt", task.observation.text)
-        actions = [episode.decisions[-1].action for episode in episodes]
+        actions: list[Any] = [episode.decisions[-1].action for episode in episodes]
         is_chat = isinstance(prompt, list)
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for episode, value in zip(episodes, values, strict=True):
-                episode.notes[column] = value
-
         return {name: [value] * len(episodes) for name, value in columns.items()} | {
             "prompts": [prompt] * len(episodes),
-            "completions": [[{"role": "assistant", "content": action}] if is_chat else action for action in actions],
+            "completions": [Observation().answered(action).messages if is_chat else action for action in actions],
             "completion_ids": [list(getattr(action, "token_ids", ())) for action in actions],
             "trainer_state": self.trainer_state,
-            "log_metric": lambda name, value: group.figures.append((name, float(value))),
-            "log_extra": log_extra,
+            "reward_setup": self._setup,
         }
-
-    def _call(self, function: _Function, arguments: dict[str, Any], where: str, count: int) -> list[float | None]:
-        try:
-            result = function.call(**{k: v for k, v in arguments.items() if function.takes_all or k in function.takes})
-            if inspect.isawaitable(result):
-                # One loop for the whole run: clients that a function keeps are bound to it.
-                self._loop = self._loop or asyncio.new_event_loop()
-                result = self._loop.run_until_complete(result)
-            result = list(result) if inspect.isgenerator(result) else result
-        except (Exception, SystemExit) as error:
-            raise UserError(
-                f"{where} raised {describe(error)}. Mend it, or return None for a sample that cannot be scored."
-            ) from error
-
-        result = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(result, list | tuple) or len(result) != count:
-            raise UserError(
-                f"{where} returned {str(result)[:80]}. It must return a list of {count}, one per completion."
-            )
-        return [_as_reward(value, where) for value in result]
-
-
-def _as_reward(value: Any, where: str) -> float | None:
-    if value is None:
-        return None
-    is_number = hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
-    if not is_number or math.isinf(value):
-        raise UserError(f"{where} returned {str(value)[:80]!r}. A reward must be a finite number, or None.")
-    return None if math.isnan(value) else float(value)

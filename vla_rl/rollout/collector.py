@@ -31,12 +31,16 @@ class _Actor:
     def episode(self) -> Episode:
         return self.group.episodes[self.index]
 
+    @property
+    def last(self) -> Decision | None:
+        return self.episode.decisions[-1] if self.episode.decisions else None
+
 
 @dataclass
 class Collector:
     adapter: ModelAdapter
     batch: int
-    """The most decisions sampled at once."""
+    """The most episodes in progress, unless one group has more, and the most decisions sampled at once."""
     rewards: Rewards | None = None
     envs: EnvPool | None = None
     _warned_of_starts: bool = False
@@ -53,47 +57,36 @@ class Collector:
         `watch` is "film" or "record" to keep each episode's frames or steps.
         """
         groups = [Group(task, draw, [Episode() for _ in range(size)]) for draw, task in tasks.items()]
-        everyone = [
-            _Actor(group, index, place * size + index, group.task.observation)
-            for place, group in enumerate(groups)
-            for index in range(size)
-        ]
-        if self.envs:
-            self._start(self.envs, everyone, watch)
-        while actors := [actor for actor in everyone if actor.observation is not None]:
-            turns = self._encode(actors, groups)
-            for start in range(0, len(turns), self.batch):
-                self._decide(model, turns[start : start + self.batch], sampling, seed)
-            if self.envs:
-                self._step(self.envs, [actor for actor, _ in turns])
-        return groups
+        sampling, together = replace(sampling, continues=bool(self.envs)), max(1, self.batch // size)
+        for start in range(0, len(groups), together):
+            self._play(model, groups[start : start + together], sampling, seed, watch)
+        return [group for group in groups if self.envs or group.episodes[0].decisions]
 
     def close(self) -> None:
-        if self.envs:
-            self.envs.close()
+        for part in (self.envs, self.rewards):
+            if part:
+                part.close()
 
     def reward(self, groups: Sequence[Group]) -> None:
         """Score answers to questions. An env has rewarded its episodes already."""
         if self.rewards:
-            for group in groups:
-                self.rewards.score(group, self.adapter.reward_columns(group.episodes[0].decisions[0].prompt))
+            columns = [self.adapter.reward_columns(group.episodes[0].decisions[0].prompt) for group in groups]
+            self.rewards.score(groups, columns)
 
-    def demonstrate(self, tasks: Mapping[int, Task], seed: int) -> list[Group]:
-        """Each task's recorded turns, as a group of one episode."""
-        groups = []
-        for draw, task in tasks.items():
-            try:
-                with blaming(task.name):
-                    if not task.demonstrations:
-                        raise UserError("there is no demonstration to train on.")
-                    decisions = [
-                        self.adapter.demonstrate(self.adapter.encode(seen), action, derive_seed(seed, draw, turn))
-                        for turn, (seen, action) in enumerate(task.demonstrations)
-                    ]
-                groups.append(Group(task, draw, [Episode(decisions)]))
-            except PromptTooLong as error:
-                log.warning("Skipping %s", error)
-        return groups
+    def _play(self, model: nn.Module, groups: Sequence[Group], sampling: Sampling, seed: int, watch: str) -> None:
+        places = [(group, index) for group in groups for index in range(len(group.episodes))]
+        actors = [_Actor(group, index, seat, group.task.observation) for seat, (group, index) in enumerate(places)]
+        if self.envs:
+            self._start(self.envs, actors, watch)
+        while actors:
+            turns, earlier = self._encode(actors), [actor.last for actor in actors if actor.last]
+            for start in range(0, len(turns), self.batch):
+                self._decide(model, turns[start : start + self.batch], sampling, seed)
+            for decision in earlier:
+                decision.memory = None
+            actors = [actor for actor, _ in turns]
+            if self.envs:
+                self._step(self.envs, actors)
 
     def _start(self, envs: EnvPool, actors: Sequence[_Actor], watch: str) -> None:
         firsts: dict[int, Observation] = {}
@@ -119,23 +112,27 @@ class Collector:
             if outcome.observation is None and outcome.taken:
                 actor.episode.decisions[-1] = self.adapter.shorten(actor.episode.decisions[-1], outcome.taken)
 
-    def _encode(self, actors: Sequence[_Actor], groups: list[Group]) -> list[tuple[_Actor, Any]]:
-        """Each actor with its prompt. Neighbours that see the same, pixels included, share one."""
-        turns: list[tuple[_Actor, Any]] = []
+    def _encode(self, actors: Sequence[_Actor]) -> list[tuple[_Actor, Any]]:
+        """Each actor that has something to answer, with its prompt.
+
+        Siblings that have seen the same so far, pixels included, share one prompt and come together.
+        """
+        kin: dict[tuple[int, int], list[tuple[Observation, list[_Actor]]]] = {}
         for actor in actors:
-            seen, before = actor.observation, turns[-1][0] if turns else None
-            if seen is None or actor.group not in groups:
-                actor.observation = None
-            elif before and before.group is actor.group and before.observation and seen.same_as(before.observation):
-                turns.append((actor, turns[-1][1]))
-            else:
-                try:
-                    with blaming(actor.group.task.name):
-                        turns.append((actor, self.adapter.encode(seen)))
-                except PromptTooLong as error:
-                    _fail(actor, str(error))
-                    if not self.envs:
-                        groups.remove(actor.group)
+            if (seen := actor.observation) is not None:
+                sights = kin.setdefault((actor.group.draw, id(actor.last and actor.last.prompt)), [])
+                if (alike := next((some for other, some in sights if seen.same_as(other)), None)) is None:
+                    sights.append((seen, alike := []))
+                alike.append(actor)
+        turns = []
+        for seen, alike in (sight for sights in kin.values() for sight in sights):
+            try:
+                with blaming(alike[0].group.task.name):
+                    last = alike[0].last
+                    prompt = self.adapter.follow(last, seen) if last else self.adapter.encode(seen)
+                turns += [(actor, prompt) for actor in alike]
+            except PromptTooLong as error:
+                _fail(alike, str(error))
         return turns
 
     def _decide(self, model: nn.Module, turns: Sequence[tuple[_Actor, Any]], sampling: Sampling, seed: int) -> None:
@@ -150,15 +147,16 @@ class Collector:
 def _take(actor: _Actor, outcome: Outcome) -> None:
     """A crashed env is a failed episode: named, counted and left without a reward."""
     if outcome.error:
-        _fail(actor, f"{actor.group.task.name}: {outcome.error}")
+        _fail([actor], f"{actor.group.task.name}: {outcome.error}")
     else:
         actor.observation = outcome.observation
         outcome.add_to(actor.episode)
 
 
-def _fail(actor: _Actor, reason: str) -> None:
+def _fail(actors: Sequence[_Actor], reason: str) -> None:
     log.warning("Skipping %s", reason)
-    actor.observation, actor.episode.reward, actor.episode.success, actor.episode.error = None, None, None, reason
+    for actor in actors:
+        actor.observation, actor.episode.reward, actor.episode.success, actor.episode.error = None, None, None, reason
 
 
 def _check_decisions(adapter: ModelAdapter, decisions: Sequence[Decision], count: int) -> None:

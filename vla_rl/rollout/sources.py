@@ -9,6 +9,7 @@ from vla_rl.data_backends.base import DataBackend
 from vla_rl.errors import UserError
 from vla_rl.parallel.policy import Policy
 from vla_rl.records import Batch, Decision, Group, Sampling, Task
+from vla_rl.rollout import recorded
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.stream import TaskStream
 from vla_rl.tally import Tally
@@ -26,9 +27,13 @@ def sampling_of(config: Config) -> Sampling:
 class Source(ABC):
     """Draws tasks for all ranks alike, and makes this rank's share of them into groups."""
 
+    is_recorded = False
+    """Whether another policy than the present one drew the samples."""
+
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: DataBackend) -> None:
         self.config, self.policy, self.collector, self.world = config, policy, collector, policy.world
         self.stream = TaskStream(data.training(), config.seed, data.workers)
+        self._skipped_at_first = data.skipped
 
     @property
     @abstractmethod
@@ -76,7 +81,7 @@ class Source(ABC):
         spare = _first_decision(mine)
         if usable and not all(self.world.gather(spare is not None)):
             spare = _first_decision([*mine, *self.make_spare([] if spare else usable[:1])])
-        return Batch([group for group in mine if group.draw in kept], kept, spare)
+        return Batch([group for group in mine if group.draw in kept], kept, spare, self.is_recorded)
 
     def tasks(self, draws: Sequence[int]) -> dict[int, Task]:
         return {draw: self.stream.task(draw) for draw in draws}
@@ -106,15 +111,28 @@ class Rollouts(Source):
             groups = self._act(draws, self.config.rollout.group_size)
         with tally.timed("reward", self.world.wait_for_device), self.world.together():
             self.collector.reward(groups)
-        for group in groups:
-            count_episodes(group, tally)
-            tally.mean("flat_share", group.flat)
-            if len(group.scored) > 1:
-                tally.mean("reward_std", statistics.stdev(group.scored))
+        _count_groups(groups, tally)
         return groups
 
     def make_spare(self, draws: Sequence[int]) -> list[Group]:
         return self._act(draws, 1)
+
+
+class Traces(Rollouts):
+    """Samples that were drawn and rewarded elsewhere."""
+
+    is_recorded = True
+
+    def make(self, draws: Sequence[int], tally: Tally) -> list[Group]:
+        with tally.timed("encode", self.world.wait_for_device):
+            groups = self.make_spare(draws)
+        _count_groups(groups, tally)
+        tally.peak("skipped_traces", self._skipped_at_first)
+        return groups
+
+    def make_spare(self, draws: Sequence[int]) -> list[Group]:
+        with self.world.together():
+            return recorded.replay(self.policy.adapter, self.tasks(draws), sampling_of(self.config))
 
 
 class Demonstrations(Source):
@@ -133,7 +151,16 @@ class Demonstrations(Source):
 
     def make_spare(self, draws: Sequence[int]) -> list[Group]:
         with self.world.together():
-            return self.collector.demonstrate(self.tasks(draws), self.config.seed)
+            return recorded.demonstrate(self.policy.adapter, self.tasks(draws), self.config.seed)
+
+
+def _count_groups(groups: Sequence[Group], tally: Tally) -> None:
+    for group in groups:
+        count_episodes(group, tally)
+        tally.count("samples", len(group.episodes))
+        tally.mean("flat_share", group.flat)
+        if len(group.scored) > 1:
+            tally.mean("reward_std", statistics.stdev(group.scored))
 
 
 def count_episodes(group: Group, tally: Tally) -> None:
@@ -142,6 +169,11 @@ def count_episodes(group: Group, tally: Tally) -> None:
         _count_length(episode.units, tally)
         tally.mean("truncated_share", any(decision.truncated for decision in episode.decisions))
         tally.count("failed", episode.error is not None)
+        if episode.error:
+            tally.failures.append(episode.error)
+        if group.task.observation.tools:
+            tally.count("tool_calls", sum(len(getattr(one.action, "tool_calls", ())) for one in episode.decisions))
+            tally.count("malformed_tool_calls", len(episode.tool_errors))
         values = {"reward": episode.reward, "success": episode.success}
         values |= {f"reward/{name}": value for name, value in episode.rewards.items()}
         if group.task.label:

@@ -13,6 +13,7 @@ from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.parallel.policy import Policy
 from vla_rl.records import Group, Sampling, Task
+from vla_rl.rollout import recorded
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.sources import count_episodes, sampling_of
 from vla_rl.tally import Tally
@@ -23,7 +24,7 @@ Z = 1.959964
 
 
 def validation_sampling(config: Config) -> Sampling:
-    return replace(sampling_of(config), temperature=config.validation.temperature)
+    return replace(sampling_of(config), temperature=config.validation.temperature, evaluating=True)
 
 
 def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequence[Task]) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def _score(
     groups = []
     if config.trainer.name == "sft" or not collector.can_reward:
         taught = {index: task for index, task in tasks.items() if task.demonstrations or not collector.can_reward}
-        groups = collector.demonstrate(taught, SEED)
+        groups = recorded.demonstrate(policy.adapter, taught, SEED)
         _count_loss(policy, model, groups, config.micro_batch, tally)
     if collector.can_reward:
         groups = collector.act(model, tasks, 1, validation_sampling(config), SEED)

@@ -1,6 +1,8 @@
 """Notices a run that goes on without learning, or learns the wrong thing."""
 
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ log = logging.getLogger(__name__)
 
 FLAT_STEPS = 10
 UNSCORED_STEPS = 5
+FAILING_STEPS = 3
 # A larger logprob_gap than rounding explains, by the compute type.
 LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 2.0}
 
@@ -20,15 +23,20 @@ class Health:
 
     def __init__(self, speaks: bool, dtype: torch.dtype) -> None:
         self._speaks, self._large_gap = speaks, LARGE_GAP[dtype]
-        self._flat = self._unscored = 0
+        self._flat = self._unscored = self._failing = 0
 
-    def check(self, metrics: dict[str, Any]) -> None:
+    def check(self, metrics: dict[str, Any], failures: Sequence[str]) -> None:
+        self._failing = self._failing + 1 if 2 * len(failures) > metrics.get("samples", 0) else 0
+        if self._failing >= FAILING_STEPS:
+            raise UserError(
+                f"Most samples failed in {self._failing} steps in a row: {len(failures)} of {metrics['samples']:.0f} "
+                f"in step {metrics['step']}, such as {_commonest(failures)}"
+            )
         self._flat = self._flat + 1 if metrics.get("flat_share") == 1 else 0
         self._unscored = self._unscored + 1 if metrics.get("unscored_share") == 1 else 0
         if self._unscored >= UNSCORED_STEPS:
             raise UserError(
-                f"No sample got a reward in {self._unscored} steps in a row. "
-                "Check why the reward returns None, or why the env fails."
+                f"No sample got a reward in {self._unscored} steps in a row. Check why the reward returns None."
             )
         if self._speaks and (gap := metrics["logprob_gap"] or 0) > self._large_gap:
             self._large_gap = 2 * gap
@@ -45,3 +53,9 @@ class Health:
                 "rollout.max_new_tokens. If they are all alike, raise rollout.temperature or rollout.group_size.",
                 self._flat,
             )
+
+
+def _commonest(failures: Sequence[str]) -> str:
+    """Each is a task's name, a colon and a cause."""
+    causes = Counter(failure.partition(": ")[2] for failure in failures)
+    return max(sorted(failures), key=lambda failure: causes[failure.partition(": ")[2]])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
@@ -25,10 +26,11 @@ MAX_SKIPPED_UPDATES = 3
 class Learner:
     """Losses are divided by totals over all ranks before any backward pass, so no cut of the work changes them."""
 
-    def __init__(self, config: Config, policy: Policy, objective: Objective) -> None:
+    def __init__(self, config: Config, policy: Policy, objective: Objective, recorded: bool = False) -> None:
+        """`recorded` samples that have no log-probs are taken to be the starting policy's."""
         self.config, self.policy, self.objective, self.world = config, policy, objective, policy.world
         self.optimizer = Optimizer(policy, config.optim)
-        self.reference = Reference(policy) if objective.kl_coefficient else None
+        self.reference = Reference(policy) if objective.kl_coefficient or recorded else None
         self.skipped_in_a_row = 0
 
     def update(self, batch: Batch, step: int, tally: Tally) -> None:
@@ -36,20 +38,20 @@ class Learner:
         units = Units(batch.groups, self.world.device)
         passes = Passes(self.policy, units, batch.spare, self.config.micro_batch, tally)
         everything = range(len(units.decisions))
-        if self.reference:
-            with tally.timed("reference", wait), self.reference.swapped_in():
-                units.reference = torch.zeros_like(units.old)
-                passes.score(everything, into=units.reference)
+        start = self._score_at_start(batch, units, passes, tally)
 
         with tally.timed("update", wait):
-            # With one update, the old log-probs are those of its own forward pass.
-            old_known = trainer.epochs * trainer.minibatches > 1 or self.objective.needs_old_first
+            # With one update of fresh samples, the old log-probs are those of its own forward pass.
+            old_known = trainer.epochs * trainer.minibatches > 1 or self.objective.needs_old_first or batch.recorded
             if old_known:
                 passes.score(everything, into=units.old)
                 units.current.copy_(units.old)
             learns = self.objective.credit(units)
             if not old_known:
-                passes.score([row for row in everything if not learns[units.sample_of[row]]], into=units.old)
+                self._score_idle([row for row in everything if not learns[units.sample_of[row]]], batch, units, passes)
+            before = units.old
+            if batch.recorded:
+                units.old = units.sampled(otherwise=start)
             moved = False
             for draws in _split(batch.draws, trainer.minibatches) * trainer.epochs:
                 rows = [row for row in everything if units.draw_of[row] in draws]
@@ -59,8 +61,25 @@ class Learner:
                     loss = passes.backward(rows, self.objective, totals, old_known, moved)
                     self._step(loss, step, tally)
                     moved = True
-        self._compare(units, tally)
+        self._compare(units, before, batch.recorded, tally)
         self._count_by_label(units, tally)
+
+    def _score_at_start(self, batch: Batch, units: Units, passes: Passes, tally: Tally) -> Tensor:
+        """Log-probs under the starting policy: all for the KL, or else those that recorded samples lack."""
+        start = torch.zeros_like(units.old)
+        if self.reference:
+            has_kl = bool(self.objective.kl_coefficient)
+            with tally.timed("reference", self.world.wait_for_device), self.reference.swapped_in():
+                passes.score([row for row, one in enumerate(units.decisions) if has_kl or one.logprobs is None], start)
+            units.reference = start if has_kl else None
+        return start
+
+    def _score_idle(self, rows: list[int], batch: Batch, units: Units, passes: Passes) -> None:
+        """Samples with no gradient are scored for the metrics alone. Where that is slow, only the first group's are."""
+        if self.policy.adapter.scoring_is_slow:
+            units.old.copy_(units.sampled(otherwise=units.old))
+            rows = [row for row in rows if units.draw_of[row] == batch.draws[0]]
+        passes.score(rows, into=units.old)
 
     def _totals(self, units: Units, rows: Sequence[int]) -> Totals:
         mine = len({units.sample_of[row] for row in rows}), sum(units.decisions[row].units for row in rows)
@@ -84,12 +103,14 @@ class Learner:
         if self.skipped_in_a_row and self.world.is_main:
             log.warning("Step %d: the gradient is not finite, so all ranks skip this update.", step)
 
-    def _compare(self, units: Units, tally: Tally) -> None:
+    def _compare(self, units: Units, before: Tensor, recorded: bool, tally: Tally) -> None:
         """The policy before the step, against its sampler and its reference."""
-        if (sampled := units.sampled()) is not None:
-            tally.peak("logprob_gap", (sampled - units.old).abs().max().item())
+        if recorded:
+            tally.mean("trace_drift", (before - units.old).abs().sum().item(), len(before))
+        elif units.supervised is None and len(before):
+            tally.peak("logprob_gap", (units.sampled(otherwise=before) - before).abs().max().item())
         if units.reference is not None:
-            tally.mean("kl", kl_estimate(units.old, units.reference).sum().item(), len(units.old))
+            tally.mean("kl", kl_estimate(before, units.reference).sum().item(), len(before))
 
     def _count_by_label(self, units: Units, tally: Tally) -> None:
         if units.supervised is not None and any(group.task.label for group in units.groups):

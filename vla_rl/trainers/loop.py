@@ -53,20 +53,20 @@ class Trainer:
         bar = tqdm(total=config.steps, initial=self.step, desc="train", unit="step", disable=not self.world.is_main)
         with bar, logging_redirect_tqdm([logging.getLogger("vla_rl")]):
             while self.step < config.steps:
-                metrics, samples = self.train_step()
+                metrics, samples, failures = self.train_step()
                 if config.validation.every and self._is_due(config.validation.every):
                     metrics |= {f"val/{name}": value for name, value in self._validate().items()}
                 self._log("samples", samples)
                 self._log("metrics", [metrics])
                 with self.world.together():
-                    health.check(metrics)
+                    health.check(metrics, failures)
                 if self._is_due(config.save.every):
                     self._save()
                 bar.set_postfix({k: metrics[k] for k in ("reward", "loss") if metrics[k] is not None}, refresh=False)
                 bar.update()
 
-    def train_step(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Draw a batch and learn from it. Returns the metrics over all ranks, and some samples to log."""
+    def train_step(self) -> tuple[dict[str, Any], list[dict[str, Any]], list[str]]:
+        """Draw a batch and learn from it. Returns, over all ranks, the metrics, some samples, and why any failed."""
         tally, objective = Tally(), self.learner.objective
         if self.source.collector.rewards:
             self.source.collector.rewards.trainer_state.global_step = self.step
@@ -84,9 +84,10 @@ class Trainer:
         metrics |= {f"lr/{name}": rate for name, rate in rates.items() if len(rates) > 1}
         if metrics["kl"] is not None and math.isfinite(metrics["kl"]):
             metrics["kl_coefficient"] = objective.kl_coefficient
-            objective.adapt(metrics["kl"], len(batch.draws) * self.config.rollout.group_size)
+            drawn = len(batch.draws) * self.config.rollout.group_size
+            objective.adapt(metrics["kl"], round(metrics["samples"]) if batch.recorded else drawn)
         in_order = sorted((row for rows in samples for row in rows), key=lambda row: row["group"])
-        return metrics, in_order[: self.config.log.samples]
+        return metrics, in_order[: self.config.log.samples], [reason for one in tallies for reason in one.failures]
 
     def _samples(self, batch: Batch) -> list[dict[str, Any]]:
         rows = []
@@ -101,6 +102,7 @@ class Trainer:
                 | ({"completion": actions[0]} if is_answer else {"actions": actions})
                 | {"reward": episode.reward, "rewards": episode.rewards}
                 | ({"error": episode.error} if episode.error else {})
+                | ({"tool_errors": episode.tool_errors} if episode.tool_errors else {})
             )
         return rows
 

@@ -33,7 +33,7 @@ class Units:
         self.sample = torch.tensor(self.sample_of, dtype=torch.long).repeat_interleave(sizes).to(device)
 
         self.old = torch.zeros(len(self.sample), device=device)
-        """Log-probs under the policy before this step's updates."""
+        """Log-probs under the policy before this step's updates, or under the one that drew a trace."""
         self.current = torch.zeros_like(self.old)
         """Log-probs as last scored. A ratio over several passes reads its other units here."""
         self.reference: Tensor | None = None
@@ -46,10 +46,11 @@ class Units:
         spans = [range(self._starts[row], self._starts[row + 1])[one_pass.units] for row in one_pass.rows]
         return torch.tensor([unit for span in spans for unit in span], dtype=torch.long, device=self.device)
 
-    def sampled(self) -> Tensor | None:
-        """The log-probs that the units were drawn with, or None for demonstrations."""
-        drawn = [decision.logprobs for decision in self.decisions if decision.logprobs is not None]
-        return torch.cat([logprobs.to(self.old) for logprobs in drawn]) if drawn else None
+    def sampled(self, otherwise: Tensor) -> Tensor:
+        """The log-probs that the units were drawn with, and `otherwise` for decisions that have none."""
+        parts = zip(self.decisions, otherwise.cpu().split([one.units for one in self.decisions]), strict=True)
+        drawn = [other if one.logprobs is None else one.logprobs.to(other) for one, other in parts]
+        return torch.cat(drawn).to(otherwise) if drawn else otherwise
 
 
 def segment_sum(values: Tensor, segments: Tensor) -> Tensor:

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from vla_rl.adapters.autoregressive.tree import Tree
 from vla_rl.errors import UserError
 
 NAME = "vla_rl_sdpa"
@@ -40,54 +42,50 @@ class Layout(ABC):
 
 
 class Blocks(Layout):
-    """One row: a prompt, each of its replies, the next prompt, and so on. A reply sees its prompt and itself.
+    """One row of trees: a first prompt, its branches, the next first prompt, and so on. A token sees its own path.
 
-    Attention runs block by block, so its cost is linear in the number of replies.
+    Attention runs block by block, so its cost is linear in the number of branches.
     """
 
-    def __init__(self, lengths: Sequence[tuple[int, Sequence[int]]], device: torch.device, record: bool = False):
-        """`lengths` holds, for each prompt, its length and those of its replies."""
-        self.sizes = [size for prompt, replies in lengths for size in (prompt, sum(replies))]
-        self.replies = [_Replies(prompt, replies, device) if sum(replies) else None for prompt, replies in lengths]
-        self.recorded: list[tuple[Tensor, Tensor]] | None = [] if record else None
-        """Each layer's keys and values."""
+    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+        self.sizes = [size for tree in trees for size in (tree.root, tree.rest)]
+        self.branches = [_Branches(tree, device) if tree.rest else None for tree in trees]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if self.recorded is not None:
-            self.recorded.append((key, value))
         parts = list(zip(*(states.split(self.sizes, dim=2) for states in (query, key, value)), strict=True))
         outputs = []
-        for prompt, own, replies in zip(parts[::2], parts[1::2], self.replies, strict=True):
-            outputs.append(_sdpa(*prompt, is_causal=True, scale=scale)[0].transpose(0, 1))
-            if replies:
-                outputs.append(replies.attend(own, prompt, scale))
+        for root, rest, branches in zip(parts[::2], parts[1::2], self.branches, strict=True):
+            outputs.append(sdpa(*root, is_causal=True, scale=scale)[0].transpose(0, 1))
+            if branches:
+                outputs.append(branches.attend(rest, root, scale))
         return torch.cat(outputs)[None]
 
 
-class _Replies:
-    """The replies to one prompt, as a batch padded on the right, where causality alone hides the padding."""
+class _Branches:
+    """The branches of one tree, as a batch padded on the right, where causality alone hides the padding."""
 
-    def __init__(self, prompt: int, lengths: Sequence[int], device: torch.device) -> None:
-        sizes = torch.tensor([length for length in lengths if length])
-        self.shape = (len(sizes), int(sizes.max()))
-        steps = torch.arange(self.shape[1])
-        real = steps < sizes[:, None]
-        self.padded = (((sizes.cumsum(0) - sizes)[:, None] + steps) * real).flatten().to(device)
-        self.unpadded = real.flatten().nonzero()[:, 0].to(device)
-        self.mask = torch.ones(len(steps), prompt + len(steps), dtype=torch.bool, device=device).tril(prompt)
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        paths = [torch.tensor(branch.path) for branch in tree.branches]
+        own = [path[branch.shared :] for path, branch in zip(paths, tree.branches, strict=True)]
+        self.keys, self.queries = (pad_sequence(rows, batch_first=True).to(device) for rows in (paths, own))
+        steps = torch.arange(self.queries.shape[1])
+        self.unpadded = (steps < torch.tensor(list(map(len, own)))[:, None]).flatten().nonzero()[:, 0].to(device)
+        shared = [branch.shared for branch in tree.branches]
+        last = tree.root + steps + torch.tensor(shared if any(shared) else [0])[:, None]
+        self.mask = (torch.arange(tree.root + self.keys.shape[1]) <= last[:, None, :, None]).to(device)
 
-    def attend(self, own: Sequence[Tensor], prompt: Sequence[Tensor], scale: float | None) -> Tensor:
+    def attend(self, rest: Sequence[Tensor], root: Sequence[Tensor], scale: float | None) -> Tensor:
         query, key, value = (
-            states[0].transpose(0, 1).index_select(0, self.padded).unflatten(0, self.shape).transpose(1, 2)
-            for states in own
+            states[0].transpose(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+            for states, index in zip(rest, (self.queries, self.keys, self.keys), strict=True)
         )
-        key = torch.cat([prompt[1].expand(len(key), -1, -1, -1), key], dim=2)
-        value = torch.cat([prompt[2].expand(len(value), -1, -1, -1), value], dim=2)
-        output = _sdpa(query, key, value, attn_mask=self.mask, scale=scale)
+        key = torch.cat([root[1].expand(len(key), -1, -1, -1), key], dim=2)
+        value = torch.cat([root[2].expand(len(value), -1, -1, -1), value], dim=2)
+        output = sdpa(query, key, value, attn_mask=self.mask, scale=scale)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, self.unpadded)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     if query.is_cuda and key.shape[1] != query.shape[1]:
         # CUDA's memory-efficient kernel, the one that takes masks and fp32, does not share keys between heads.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))

@@ -7,10 +7,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from vla_rl.adapters.autoregressive.attention import Layout
+from vla_rl.adapters.autoregressive.attention import Layout, sdpa
 
 # A reply's query meets its siblings' keys and masks them, so a lane's work is quadratic in its width.
 MAX_WIDTH = 16
+
+States = list[tuple[Tensor, Tensor]]
+"""The keys and values of some tokens, by layer. Each is [H_kv, tokens, D]."""
+
+
+class Prefill(Layout):
+    """One row of prompts, each of which may continue the states of its earlier turns. It keeps each one's states."""
+
+    def __init__(self, sizes: Sequence[int], pasts: Sequence[Sequence[States]]) -> None:
+        self.sizes, self.pasts = list(sizes), pasts
+        self.states: list[States] = [[] for _ in sizes]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # Under autocast, RoPE leaves keys in fp32. Attention reads them in the type of the values.
+        parts = (states[0].split(self.sizes, dim=1) for states in (query, key.to(value.dtype), value))
+        outputs = []
+        for new, keys, values, past, kept in zip(*parts, self.pasts, self.states, strict=True):
+            mask = None
+            if past:
+                old_keys, old_values = zip(*(states[len(kept)] for states in past), strict=True)
+                keys, values = torch.cat([*old_keys, keys], 1), torch.cat([*old_values, values], 1)
+                mask = new.new_ones(new.shape[1], keys.shape[1], dtype=torch.bool).tril(keys.shape[1] - new.shape[1])
+            kept.append((keys, values))
+            output = sdpa(new[None], keys[None], values[None], attn_mask=mask, is_causal=not past, scale=scale)
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)[None]
 
 
 class SharedCache(Layout):
@@ -20,8 +46,8 @@ class SharedCache(Layout):
     call, which reads the prompt once.
     """
 
-    def __init__(self, prompts: Sequence[Sequence[tuple[Tensor, Tensor]]], owners: Sequence[int], steps: int) -> None:
-        """`prompts[p][layer]` is keys and values, [H_kv, P, D]. Reply `r` follows prompt `owners[r]`."""
+    def __init__(self, prompts: Sequence[States], owners: Sequence[int], steps: int) -> None:
+        """Reply `r` follows prompt `owners[r]`."""
         lanes: dict[tuple[int, int], int] = {}
         seen: Counter[int] = Counter()
         self.places = []
@@ -32,7 +58,7 @@ class SharedCache(Layout):
             self.places.append((lanes.setdefault((owner, part), len(lanes)), slot))
         self.width = min(max(seen.values()), MAX_WIDTH)
         lengths = [prompts[owner][0][0].shape[1] for owner, _ in lanes]
-        self.used = max(lengths)
+        self.start = self.used = max(lengths)
 
         def allocate(layer: int, side: int) -> Tensor:
             first = prompts[0][layer][side]
@@ -62,6 +88,12 @@ class SharedCache(Layout):
         self.used += self.width
         self.layer = 0
         self.mask: Tensor | None = None
+
+    def written(self, row: int) -> States:
+        """Of the tokens that one of this step's replies has fed in."""
+        lane, slot = self.places[row]
+        own = slice(self.start + slot, self.used, self.width)
+        return [(keys[lane, :, own].clone(), values[lane, :, own].clone()) for keys, values in self.layers]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = (states[:, :, : self.used] for states in self.layers[self.layer])

@@ -9,11 +9,8 @@ import torch
 from vla_rl.adapters.autoregressive.attention import CannotPack
 from vla_rl.adapters.autoregressive.packed import Packed
 from vla_rl.adapters.autoregressive.rows import Rows
-from vla_rl.adapters.autoregressive.tokens import ANYTHING, Prompt, Tokens, Vocabulary
 from vla_rl.errors import describe
-
-# The largest differences in log-prob: between two copies of a reply in one row, and between the two paths.
-TOLERANCE = {torch.float32: (1e-3, 2e-3), torch.bfloat16: (0.15, 0.6)}
+from vla_rl.text.tokens import ANYTHING, TOLERANCE, Prompt, Tokens, Vocabulary
 
 
 def obstacle_in_config(model: Any) -> str | None:
@@ -39,9 +36,10 @@ def obstacle_in_trial(
     """Score one reply twice after each of `prompts`. Copies differ if state leaks or positions are ignored."""
     ids = prompts[0].ids[-6:]
     reply = Tokens(ids, torch.full_like(ids, ANYTHING))
+    longer = Tokens(ids.repeat(2), reply.choices.repeat(2))  # An equal reply would share the first one's tokens.
     twice = [prompt for prompt in prompts for _ in range(2)]
     try:
-        fast = packed.score(model, twice, [reply] * len(twice), vocabulary).logprobs.view(len(prompts), 2, -1)
+        fast = packed.score(model, twice, [reply, longer] * len(prompts), vocabulary).logprobs.view(len(prompts), 3, -1)
     except CannotPack as error:
         return error.reason
     except (AttributeError, TypeError, ValueError, IndexError) as error:

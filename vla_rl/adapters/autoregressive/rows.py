@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from vla_rl.adapters.autoregressive.drafts import Chooser, Draft
-from vla_rl.adapters.autoregressive.head import score_tokens
-from vla_rl.adapters.autoregressive.tokens import Prompt, Tokens, Vocabulary
 from vla_rl.records import Scores
+from vla_rl.text.drafts import Chooser, Draft
+from vla_rl.text.head import score_tokens
+from vla_rl.text.tokens import Prompt, Tokens, Vocabulary
 
 
 class Rows:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vla_rl.adapters.autoregressive.tokens import Prompt
+from vla_rl.text.tokens import Prompt
 
 
 def vision_parameters(model: Any) -> list[nn.Parameter]:
@@ -58,12 +58,19 @@ def positions(model: Any, prompt: Prompt) -> Tensor:
         flat = torch.arange(len(prompt.ids))
         rope_index = getattr(model.base_model, "get_rope_index", None)
         if rope_index is None:
-            prompt.positions = flat
+            own = flat
         elif prompt.media:
-            prompt.positions = rope_index(**_accepted(rope_index, prompt.inputs(flat.device)))[0][:, 0]
+            own = rope_index(**_accepted(rope_index, prompt.inputs(flat.device)))[0][:, 0]
         else:
-            prompt.positions = flat.expand(3, -1)
+            own = flat.expand(3, -1)
+        after = prompt.after
+        prompt.positions = own + following(positions(model, after.prompt), after.units)[..., -1:] if after else own
     return prompt.positions
+
+
+def following(prompt_positions: Tensor, length: int) -> Tensor:
+    """The positions of `length` text tokens that follow a prompt: [length], or [3, length]."""
+    return (prompt_positions.max() + 1 + torch.arange(length)).expand(*prompt_positions.shape[:-1], -1)
 
 
 def _accepted(function: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:

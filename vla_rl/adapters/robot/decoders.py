@@ -4,12 +4,15 @@ A chunk's tokens lie in a row of `length` places, and `real` marks those that ar
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vla_rl.adapters import unmasking
 from vla_rl.adapters.robot.backbones import Features
 from vla_rl.adapters.robot.experts import Context, take
 
@@ -33,30 +36,28 @@ class Unmasking(Decoder):
     def __init__(self, expert: Any, chunk: int, width: int, rounds: int, bins: int) -> None:
         super().__init__(expert)
         self.chunk, self.length, self.bins = chunk, chunk * width, bins
-        edges = sorted({self.length * number // rounds for number in range(rounds + 1)})
-        self.blocks = list(map(slice, edges, edges[1:]))
+        self.edges = sorted({self.length * number // rounds for number in range(rounds + 1)})
 
-    def _pass(self, context: Context, ids: Tensor, shown: Tensor) -> Tensor:
-        values = (2 * ids / (self.bins - 1) - 1) * shown
-        inputs = torch.stack([values, shown.float()], -1).view(len(ids), self.chunk, -1)
-        return self.expert(context, inputs).view(len(ids), self.length, self.bins)
+    def _denoise(self, context: Context, own: Tensor, view: unmasking.View) -> Tensor:
+        shown = view.shown & own[view.rows]
+        values = (2 * view.ids / (self.bins - 1) - 1) * shown
+        inputs = torch.stack([values, shown.float()], -1).view(len(shown), self.chunk, -1)
+        return self.expert(take(context, view.rows), inputs).view(len(shown), self.length, self.bins)[view.asked]
 
     def write(self, context: Context, own: Tensor, choose: Choose) -> tuple[Tensor, Tensor, Tensor]:
         """Ids, their logits and `real`, given the places [rows, length] that each robot has."""
-        ids, logits = torch.zeros_like(own, dtype=torch.long), []
-        places = torch.arange(self.length, device=own.device)
-        for block in self.blocks:
-            logits.append(self._pass(context, ids, own & (places < block.start))[:, block])
-            ids[:, block] = choose(logits[-1])
+        logits = []
+
+        def choose_block(_: unmasking.View, flat: Tensor) -> tuple[Tensor, Tensor]:
+            logits.append(flat.view(len(own), -1, self.bins))
+            return choose(logits[-1]).flatten(), flat.new_zeros(len(flat))
+
+        ids = unmasking.unmask(partial(self._denoise, context, own), choose_block, torch.ones_like(own), self.edges)
         return ids, torch.cat(logits, 1), own
 
     def logits(self, context: Context, own: Tensor, ids: Tensor) -> Tensor:
-        """All rounds in one batch."""
-        rounds, places = len(self.blocks), torch.arange(self.length, device=own.device)
-        shown = torch.cat([own & (places < block.start) for block in self.blocks])
-        context = take(context, torch.arange(len(ids), device=own.device).repeat(rounds))
-        logits = self._pass(context, ids.repeat(rounds, 1), shown).chunk(rounds)
-        return torch.cat([part[:, block] for part, block in zip(logits, self.blocks, strict=True)], 1)
+        blocks = [(row, *block) for row in range(len(ids)) for block in pairwise(self.edges)]
+        return unmasking.rescore(partial(self._denoise, context, own), ids, blocks).view(*ids.shape, self.bins)
 
 
 class NextToken(Decoder):

@@ -205,11 +205,12 @@ class HeadedAdapter(RobotAdapter):
     def plan(self, decisions: Sequence[Decision], micro_batch: int) -> list[Pass]:
         if not self.vlm:
             return super().plan(decisions, micro_batch)
-        return [
-            Pass([rows[place] for place in one.rows])
-            for _, rows in _by_kind([decision.prompt for decision in decisions])
-            for one in self.vlm.plan([decisions[row] for row in rows], micro_batch)
-        ]
+        passes = []
+        for acts, rows in _by_kind([decision.prompt for decision in decisions]):
+            some = [decisions[row] for row in rows]
+            plan = super().plan(some, self.vlm.per_pass(micro_batch)) if acts else self.vlm.plan(some, micro_batch)
+            passes += [Pass([rows[place] for place in one.rows]) for one in plan]
+        return passes
 
     def forward(self, model: Any, decisions: Sequence[Decision], units: slice) -> Scores:
         if isinstance(decisions[0].prompt, Situation):

@@ -3,15 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vla_rl.adapters.autoregressive.tokens import IMPOSSIBLE, TEXT, TEXT_BUT_STOP, Prompt, Tokens, Vocabulary
 from vla_rl.errors import UserError
 from vla_rl.records import Sampling
+from vla_rl.text.tokens import IMPOSSIBLE, TEXT, TEXT_BUT_STOP, Prompt, Tokens, Vocabulary
+
+
+class Pick(NamedTuple):
+    """One token, and the terms on which it was drawn."""
+
+    token: int
+    logprob: float
+    choice: int
+    support: Tensor | None
 
 
 @dataclass(eq=False)
@@ -24,6 +34,7 @@ class Draft:
     choices: list[int] = field(default_factory=list)
     support: list[Tensor] = field(default_factory=list)
     stopped: bool = False
+    memory: Any = None
 
     @property
     def open(self) -> bool:
@@ -41,26 +52,35 @@ class Chooser:
     def temperature(self) -> float:
         return 1.0 if self.sampling.greedy else self.sampling.temperature
 
-    def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
-        """Add one token to each draft, given its row of `logits` [R, V]."""
+    def pick(self, logits: Tensor, places: Sequence[int], randoms: Sequence[np.random.Generator]) -> list[Pick]:
+        """A token for each row of `logits` [R, V], given its place in its reply."""
         sampling = self.sampling
-        choices = [TEXT_BUT_STOP if len(draft.ids) < sampling.min_new_tokens else TEXT for draft in drafts]
+        choices = [TEXT_BUT_STOP if place < sampling.min_new_tokens else TEXT for place in places]
         logits = self.vocabulary.restrict(logits, torch.tensor(choices, device=logits.device), self.temperature)
+        support: list[Tensor | None] = [None] * len(places)
         if not sampling.greedy and (sampling.top_k or sampling.top_p < 1):
             kept = _likeliest(logits, sampling.top_k, sampling.top_p)
             logits = logits.masked_fill(~kept, IMPOSSIBLE)
-            for draft, row in zip(drafts, kept.cpu(), strict=True):
-                draft.support.append(row.nonzero()[:, 0].int())
+            support = [row.nonzero()[:, 0].int() for row in kept.cpu()]
         logprobs = logits.log_softmax(-1)
-        ids = logprobs.argmax(-1) if sampling.greedy else draw(logprobs, [draft.random for draft in drafts])
-        chosen = logprobs.gather(1, ids[:, None])[:, 0]
-        for draft, choice, token, logprob in zip(drafts, choices, ids.tolist(), chosen.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise UserError("The model's logits are not finite. Lower optim.lr, or set precision=fp32.")
-            draft.ids.append(token)
-            draft.logprobs.append(logprob)
-            draft.choices.append(choice)
-            draft.stopped = token in self.vocabulary.stop
+        ids = logprobs.argmax(-1) if sampling.greedy else draw(logprobs, randoms)
+        chosen = logprobs.gather(1, ids[:, None])[:, 0].tolist()
+        if not all(map(math.isfinite, chosen)):
+            raise UserError("The model's logits are not finite. Lower optim.lr, or set precision=fp32.")
+        return list(map(Pick, ids.tolist(), chosen, choices, support))
+
+    def add(self, draft: Draft, pick: Pick) -> None:
+        draft.ids.append(pick.token)
+        draft.logprobs.append(pick.logprob)
+        draft.choices.append(pick.choice)
+        draft.support += [] if pick.support is None else [pick.support]
+        draft.stopped = pick.token in self.vocabulary.stop
+
+    def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+        """Add one token to each draft, given its row of `logits`."""
+        picks = self.pick(logits, [len(draft.ids) for draft in drafts], [draft.random for draft in drafts])
+        for draft, pick in zip(drafts, picks, strict=True):
+            self.add(draft, pick)
 
     def tokens(self, draft: Draft) -> Tokens:
         return Tokens(torch.tensor(draft.ids), torch.tensor(draft.choices), self.temperature, draft.support or None)

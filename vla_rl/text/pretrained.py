@@ -13,18 +13,18 @@ from vla_rl.errors import UserError, one_line, unknown
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def loading(name: str, key: str = "adapter.model") -> Iterator[None]:
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise UserError(f"adapter.model={name}: there is no such folder. Give a model's folder or a Hub id.")
+        raise UserError(f"{key}={name}: there is no such folder. Give a model's folder or a Hub id.")
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         remedy = (
-            "Check that the folder holds a whole model of the kind that this adapter takes."
+            "Check that the folder holds a whole model of the right kind."
             if Path(name).is_dir()
             else "Check the name, the network and `hf auth login`, or download it elsewhere and give its folder."
         )
-        raise UserError(f"Cannot load adapter.model={name}. {remedy} Cause: {one_line(error)[:400]}") from error
+        raise UserError(f"Cannot load {key}={name}. {remedy} Cause: {one_line(error)[:400]}") from error
 
 
 def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_remote_code: bool) -> Any:
@@ -42,19 +42,19 @@ def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_re
     return processor
 
 
-def load_model(auto_class: Any, name: str, trust_remote_code: bool) -> Any:
+def load_model(auto_class: Any, name: str, trust_remote_code: bool, key: str = "adapter.model") -> Any:
     """In the checkpoint's own type, in which the weights are mapped from their files rather than read."""
-    with loading(name):
+    with loading(name, key):
         model, report = auto_class.from_pretrained(
             name, dtype="auto", trust_remote_code=trust_remote_code, use_kernels=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"adapter.model={name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. "
-            "Choose the adapter that fits the model, or a whole checkpoint."
+            f"{key}={name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. "
+            "Give a whole checkpoint of that kind."
         )
     if model.config.is_encoder_decoder:
-        raise UserError(f"adapter.model={name} is an encoder-decoder model. This adapter takes decoder-only ones.")
+        raise UserError(f"{key}={name} is an encoder-decoder model. Those are not supported.")
     _restore_constants(model, auto_class, trust_remote_code)
     return model
 

@@ -1,17 +1,51 @@
 """Prompts, replies, and the one distribution over tokens that sampling and scoring share."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from vla_rl.records import Decision, Observation
 
 # Finite, so that 0 * log(0) is 0 in the entropy and in its gradient.
 IMPOSSIBLE = -1e9
 
 # What a position may choose from: rows of `Vocabulary.bias`.
 ANYTHING, TEXT, TEXT_BUT_STOP = range(3)
+
+
+# The largest differences in log-prob that rounding explains: between two copies in one batch, and between two paths.
+TOLERANCE = {torch.float32: (1e-3, 2e-3), torch.bfloat16: (0.15, 0.6)}
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """What a chat template wrote."""
+
+    text: str = ""
+    slots: tuple[tuple[int, ...], ...] = ()
+    """The ids that take the place of each slot in the text."""
+    seen: Observation = field(default_factory=Observation)
+    """The media in the text, and the tools on offer."""
+    begins: bool = True
+    """Whether it is the start of the conversation."""
+
+    def since(self, earlier: "Rendering") -> "Rendering | None":
+        """What it adds to `earlier`, or None if it begins otherwise or adds nothing."""
+        olds, news = ((one.text, one.slots, one.seen.images, one.seen.videos) for one in (earlier, self))
+        if self.text == earlier.text or any(new[: len(old)] != old for old, new in zip(olds, news, strict=True)):
+            return None
+        text, slots, images, videos = (cast(Any, new)[len(old) :] for old, new in zip(olds, news, strict=True))
+        return Rendering(text, slots, replace(self.seen, images=images, videos=videos), begins=False)
+
+    def plus(self, rest: "Rendering") -> "Rendering":
+        seen = replace(
+            rest.seen, images=self.seen.images + rest.seen.images, videos=self.seen.videos + rest.seen.videos
+        )
+        return Rendering(self.text + rest.text, self.slots + rest.slots, seen)
 
 
 @dataclass(eq=False)
@@ -24,10 +58,19 @@ class Prompt:
     """The processor's other outputs with one value per token, each [P]."""
     media: dict[str, Any] = field(default_factory=dict)
     """Pixels and their sizes, as the processor gave them."""
+    rendering: Rendering = field(default_factory=Rendering)
+    """Of the whole conversation."""
+    after: Decision | None = None
+    """The turn that it continues. Its ids and media are then only those from that reply's last token on."""
     positions: Tensor | None = None
     """[P], or [3, P] under M-RoPE. Filled on first use."""
     features: dict[str, Any] | None = None
     """What a frozen vision tower made of `media`. It serves the sampler, the reference and every epoch."""
+
+    @cached_property
+    def length(self) -> int:
+        """Of the whole conversation."""
+        return len(self.ids) + (self.after.prompt.length + self.after.units - 1 if self.after else 0)
 
     def inputs(self, device: torch.device) -> dict[str, Any]:
         """The model's keyword arguments for a batch of one."""
@@ -47,6 +90,9 @@ class Tokens:
     temperature: float = 1.0
     support: list[Tensor] | None = None
     """For each token, the ids that top-k and top-p left."""
+
+    def part(self, units: slice) -> "Tokens":
+        return Tokens(self.ids[units], self.choices[units], self.temperature, self.support and self.support[units])
 
 
 class Vocabulary:

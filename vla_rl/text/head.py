@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from vla_rl.adapters.autoregressive.tokens import IMPOSSIBLE, Tokens, Vocabulary
 from vla_rl.records import Scores
+from vla_rl.text.tokens import IMPOSSIBLE, Tokens, Vocabulary
 
 # Logits in one chunk: 128 MB in fp32. A GPU needs larger products to stay busy.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}

@@ -1,0 +1,215 @@
+"""`adapter=diffusion_lm`: masked diffusion models such as LLaDA, and any Hugging Face masked LM.
+
+GRPO is JustGRPO: replies are unmasked from left to right, so position t has an exact log-prob, that of its token
+given the earlier ones, with t and all later ones masked.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from vla_rl.adapters import unmasking
+from vla_rl.adapters.masked import models
+from vla_rl.adapters.masked.canvas import Canvas, Frame
+from vla_rl.adapters.text import TextAdapter, TextConfig
+from vla_rl.config.schema import RolloutConfig, setting
+from vla_rl.errors import UserError
+from vla_rl.records import Action, Decision, Pass, Sampling, Scores
+from vla_rl.text.drafts import Chooser, Pick
+from vla_rl.text.head import score_tokens
+from vla_rl.text.tokens import Prompt, Rendering, Tokens
+
+log = logging.getLogger(__name__)
+
+LEAST_NOISE = 1e-3
+
+
+@dataclass
+class DiffusionConfig(TextConfig):
+    block: int = setting(32, "validate and predict unmask this many places at a time, surest first.", low=1, free=True)
+    reveal: int = setting(1, "Tokens that they unmask per pass. More is faster and worse.", low=1, free=True)
+    sft_length: int = setting(
+        RolloutConfig.max_new_tokens, "SFT fills answers up to this with end tokens. rollout.max_new_tokens.", low=1
+    )
+    mask_id: int | None = setting(None, "Unset: the mask token of the model's config or tokenizer.", low=0)
+
+
+@dataclass
+class Written:
+    tokens: Tokens
+    places: int
+    """How many masks it began as."""
+
+
+@dataclass
+class Noised:
+    """An answer of which a random `share` is masked. Each place is a unit."""
+
+    ids: Tensor
+    masked: Tensor
+    share: float
+
+    @property
+    def places(self) -> int:
+        return len(self.ids)
+
+
+class DiffusionLMAdapter(TextAdapter):
+    Config = DiffusionConfig
+    defaults: ClassVar[dict[str, Any]] = {"adapter.model": "distilbert/distilbert-base-uncased", "data": "reverse"}
+    scoring_is_slow = True
+
+    canvas: Canvas
+
+    @classmethod
+    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = dict(cls.defaults)
+        if given.get("data.name", "reverse") == "reverse" and not {"data.path", "env.name"} & set(given):
+            # A BERT does not end its reply, so there is one mask for each digit.
+            defaults["rollout.max_new_tokens"] = given.get("data.digits", 4)
+        length = given.get("rollout.max_new_tokens", defaults.get("rollout.max_new_tokens"))
+        return defaults | ({"adapter.sft_length": length} if type(length) is int and length > 0 else {})
+
+    # Building the model
+
+    @property
+    def model_class(self) -> Any:
+        return models.class_for(self.model_config, self.config.model, self.config.trust_remote_code)
+
+    def check_model(self, model_config: Any) -> None:
+        self.model_class  # noqa: B018
+
+    @cached_property
+    def mask_id(self) -> int:
+        known = (self.config.mask_id, getattr(self.model_config, "mask_token_id", None), self.tokenizer.mask_token_id)
+        mask = next((one for one in known if one is not None), None)
+        if mask is None or mask >= self.model_config.vocab_size:
+            raise UserError(f"adapter.model={self.config.model} has no such mask token. Set adapter.mask_id.")
+        return mask
+
+    @cached_property
+    def closing(self) -> Tensor:
+        """What the tokenizer ends a text with, such as BERT's [SEP]. It goes after the reply."""
+        bare, whole = (self.tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
+        return torch.tensor([] if self.chat.templated else whole[whole.index(bare[0]) + len(bare) :], dtype=torch.long)
+
+    @property
+    def context(self) -> int:
+        limits = (super().context, getattr(self.model_config, "max_sequence_length", None) or 2**31)
+        return int(min(*limits, self.tokenizer.model_max_length)) - len(self.closing)
+
+    def get_transformer_layer_cls(self, model: nn.Module) -> set[type[nn.Module]]:
+        return models.layer_classes(model)
+
+    def reserved_ids(self) -> set[int]:
+        return {self.mask_id, self.tokenizer.pad_token_id} - {None}
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        if self.mask_id in self.vocabulary.stop:
+            raise UserError(f"The mask, id {self.mask_id}, also ends a reply. Set adapter.mask_id to another token.")
+        self.canvas = Canvas(self.mask_id, self.tokenizer.pad_token_id or 0, self.device)
+        text = torch.tensor(self.tokenizer.encode("Paris is the capital of France.", add_special_tokens=False))
+        if not self.canvas.looks_ahead(model, text):
+            raise UserError(f"adapter.model={self.config.model} cannot see later tokens. Use adapter=causal_lm.")
+        self.canvas.try_padding(model, text, self.dtype)
+        if not self.canvas.pads:
+            log.info("Padding changes this model's output, so only rows of one length share a pass.")
+
+    def process(self, rendering: Rendering) -> Prompt:
+        prompt = super().process(rendering)
+        return replace(prompt, ids=prompt.ids[: len(prompt.ids) - len(self.closing)], per_token={})
+
+    def _frames(self, decisions: Sequence[Decision]) -> list[Frame]:
+        return [Frame(one.prompt.ids, one.data.places, self.closing) for one in decisions]
+
+    # Acting
+
+    def sample(self, model: nn.Module, prompts: Sequence[Prompt], sampling: Sampling) -> list[Decision]:
+        chooser, drafts = Chooser(self.vocabulary, sampling), self.drafts(prompts, sampling)
+        frames = [Frame(draft.prompt.ids, draft.limit, self.closing) for draft in drafts]
+        picks: list[dict[int, Pick]] = [{} for _ in drafts]
+
+        def choose(view: unmasking.View, logits: Tensor) -> tuple[Tensor, Tensor]:
+            views, places = view.asked.nonzero().T.tolist()
+            rows = view.rows[views].tolist()
+            made = chooser.pick(logits, places, [drafts[row].random for row in rows])
+            for row, place, pick in zip(rows, places, made, strict=True):
+                picks[row][place] = pick
+            return torch.tensor([pick.token for pick in made]), torch.tensor([pick.logprob for pick in made])
+
+        limits = torch.tensor([draft.limit for draft in drafts])
+        length, block = int(limits.max()), self.config.block if sampling.evaluating else 1
+        unmasking.unmask(
+            partial(self.canvas.logits, model, frames),
+            choose,
+            torch.arange(length) < limits[:, None],
+            [*range(0, length, block), length],
+            self.config.reveal,
+            torch.tensor(list(self.vocabulary.stop), dtype=torch.long),
+        )
+        for draft, own in zip(drafts, picks, strict=True):
+            while draft.open:
+                chooser.add(draft, own[len(draft.ids)])
+        decisions = [self.decision(draft, chooser) for draft in drafts]
+        return [
+            replace(one, data=Written(one.data, frame.places)) for one, frame in zip(decisions, frames, strict=True)
+        ]
+
+    def replay(self, prompt: Prompt, action: Action, sampling: Sampling) -> Decision:
+        decision = super().replay(prompt, action, sampling)
+        places = max(decision.units, min(sampling.max_new_tokens, self.context - prompt.length))
+        return replace(decision, data=Written(decision.data, places))
+
+    def demonstrate(self, prompt: Prompt, action: Action, seed: int) -> Decision:
+        ids, random = self.reply_ids(prompt, action), np.random.default_rng(seed)
+        places = max(len(ids), min(self.config.sft_length, self.context - prompt.length))
+        ids, share = torch.cat([ids, ids[-1:].expand(places - len(ids))]), random.uniform(LEAST_NOISE, 1)
+        return Decision(
+            prompt, action, places, data=Noised(ids, torch.from_numpy(random.random(places) < share), share)
+        )
+
+    # Scoring
+
+    def plan(self, decisions: Sequence[Decision], micro_batch: int) -> list[Pass]:
+        """A pass has at most `micro_batch` masked rows, however long the replies are."""
+        lengths = [0 if self.canvas.pads else frame.length for frame in self._frames(decisions)]
+        passes = []
+        for _, run in groupby(sorted(range(len(decisions)), key=lengths.__getitem__), key=lengths.__getitem__):
+            alike = list(run)
+            for batch in super().plan([decisions[row] for row in alike], micro_batch):
+                rows, start = [alike[place] for place in batch.rows], 0
+                if isinstance(decisions[0].data, Noised):
+                    passes.append(Pass(rows))
+                    continue
+                while rows := [row for row in rows if decisions[row].units > start]:
+                    passes.append(Pass(rows, slice(start, start := start + micro_batch // len(rows))))
+        return passes
+
+    def forward(self, model: nn.Module, decisions: Sequence[Decision], units: slice) -> Scores:
+        denoise, data = partial(self.canvas.logits, model, self._frames(decisions)), [one.data for one in decisions]
+        if isinstance(data[0], Noised):
+            return _denoised(denoise, data)
+        ids = pad_sequence(
+            [nn.functional.pad(one.tokens.ids, (0, one.places - len(one.tokens.ids))) for one in data], True
+        )
+        blocks = [(row, place, place + 1) for row, one in enumerate(decisions) for place in range(one.units)[units]]
+        logits = unmasking.rescore(denoise, ids, blocks)
+        return score_tokens(lambda chunk: chunk, logits, [one.tokens.part(units) for one in data], self.vocabulary)
+
+
+def _denoised(denoise: unmasking.Denoise, data: Sequence[Noised]) -> Scores:
+    """A masked place counts 1 / share times and any other not at all. The mean bounds the log-likelihood."""
+    ids, masked = (pad_sequence([getattr(one, name) for one in data], True) for name in ("ids", "masked"))
+    logits = denoise(unmasking.View(torch.arange(len(data)), ids, ~masked, masked))
+    logprobs = -nn.functional.cross_entropy(logits.float(), ids[masked].to(logits.device), reduction="none")
+    weights = torch.cat([one.masked / one.share for one in data]).to(logprobs)
+    return Scores(torch.zeros_like(weights).masked_scatter(weights > 0, logprobs) * weights)

@@ -1,0 +1,145 @@
+"""One reward function: which arguments it takes, and what it returned."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vla_rl.config.schema import RewardsConfig
+from vla_rl.errors import UserError, describe
+from vla_rl.plugins import load_plugin
+from vla_rl.rewards.answers import completion_text
+
+VERL_TRUTHS = ("reward_model", "ground_truth", "answer", "solution")
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class Setup(NamedTuple):
+    """What a function gets if it has the argument `reward_setup`. Its `check`, if any, gets it before training."""
+
+    settings: RewardsConfig
+    max_new_tokens: int = 256
+    device: str = "cpu"
+
+
+class Job(NamedTuple):
+    """One call. `arguments` has all that the function may want, in TRL's form."""
+
+    function: str
+    task: str
+    arguments: dict[str, Any]
+    count: int
+
+
+@dataclass
+class Result:
+    values: list[float | None] = field(default_factory=list)
+    figures: list[tuple[str, float]] = field(default_factory=list)
+    notes: dict[str, Sequence[Any]] = field(default_factory=dict)
+    error: str | None = None
+    """Why there are no values."""
+
+
+class CannotScore(Exception):
+    """Fails the samples of one call, and not the run."""
+
+
+class Function:
+    """In TRL's form, or in verl's, which has the argument `solution_str` and scores one sample."""
+
+    def __init__(self, name: str, label: str) -> None:
+        self.name, self.label, self.call = name, label, load_plugin("reward", name)
+        if not callable(self.call) or inspect.isclass(self.call):
+            raise UserError(f"reward={label} must be a function, or an object that can be called.")
+        parameters = inspect.signature(self.call).parameters.values()
+        named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+        self._takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        self._takes = {one.name for one in named}
+        self._is_verl = "solution_str" in self._takes
+        self.is_async = any(map(inspect.iscoroutinefunction, (self.call, type(self.call).__call__)))
+        self.per_sample = self._is_verl or getattr(self.call, "per_sample", False)
+        required = [one.name for one in named if one.default is one.empty]
+        self.needs: list[Sequence[str]] = [
+            (name,) for name in required if not (self._is_verl and name in VERL_ARGUMENTS)
+        ]
+        self.needs += [VERL_TRUTHS] if self._is_verl and "ground_truth" in required else []
+        self.needs += [self.call.needs_one_of] if hasattr(self.call, "needs_one_of") else []
+
+    def job(self, task: str, arguments: dict[str, Any], count: int) -> Job:
+        """With only what the function takes, so that no picture goes to a worker for nothing."""
+        if self._is_verl:
+            row = {name: value[0] for name, value in arguments.items() if isinstance(value, list)}
+            truth = next((row[name] for name in VERL_TRUTHS if row.get(name) is not None), None)
+            is_nested = isinstance(truth, dict) and truth is row.get("reward_model")
+            values = (row.get("data_source"), completion_text(row["completions"]), truth, row.get("extra_info") or {})
+            arguments = {name: row[name] for name in self._takes & set(row)} | dict(
+                zip(VERL_ARGUMENTS, values, strict=True)
+            )
+            arguments["ground_truth"] = truth.get("ground_truth") if truth and is_nested else truth
+        wanted = {k: v for k, v in arguments.items() if k in self._takes or (self._takes_all and k != "reward_setup")}
+        return Job(self.name, task, wanted, count)
+
+    def begin(self, job: Job, result: Result) -> Any:
+        """What the function returns, which may have to be awaited. Call it inside `guarded`."""
+        loggers = {
+            "log_metric": lambda name, value: result.figures.append((name, float(value))),
+            "log_extra": lambda column, values: result.notes.update({column: _aligned(column, values, job.count)}),
+        }
+        takes_all = self._takes_all and not self._is_verl
+        returned = self.call(**job.arguments | {k: v for k, v in loggers.items() if takes_all or k in self._takes})
+        return list(returned) if inspect.isgenerator(returned) else returned
+
+    @contextmanager
+    def guarded(self, job: Job, result: Result) -> Iterator[None]:
+        try:
+            yield
+        except CannotScore as error:
+            result.error = str(error)
+        except UserError as error:
+            raise UserError(f"reward={self.label} on {job.task}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise UserError(
+                f"reward={self.label} on {job.task} raised {describe(error)}. "
+                "Mend it, or return None for a sample that cannot be scored."
+            ) from error
+
+    def finish(self, job: Job, result: Result, returned: Any) -> Result:
+        if result.error:
+            return result
+        where = f"reward={self.label} on {job.task}"
+        if self._is_verl:
+            if isinstance(returned, dict):
+                if "score" not in returned:
+                    raise UserError(f"{where} returned {str(returned)[:80]}, which has no 'score'.")
+                extras = {name: value for name, value in returned.items() if name != "score"}
+                result.notes |= {name: [value] for name, value in extras.items()}
+                result.figures += [(name, float(value)) for name, value in extras.items() if _is_number(value)]
+                returned = returned["score"]
+            returned = [returned]
+        returned = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not isinstance(returned, list | tuple) or len(returned) != job.count:
+            raise UserError(
+                f"{where} returned {str(returned)[:80]}. It must return a list of {job.count}, one per completion."
+            )
+        result.values = [_as_reward(value, where) for value in returned]
+        return result
+
+
+def _aligned(column: str, values: Sequence[Any], count: int) -> list[Any]:
+    if len(values) != count:
+        raise ValueError(f"log_extra got {len(values)} values of '{column}' for {count} completions")
+    return list(values)
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
+
+
+def _as_reward(value: Any, where: str) -> float | None:
+    if value is None:
+        return None
+    if not _is_number(value) or math.isinf(value):
+        raise UserError(f"{where} returned {str(value)[:80]!r}. A reward must be a finite number, or None.")
+    return None if math.isnan(value) else float(value)

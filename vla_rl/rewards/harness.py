@@ -1,0 +1,123 @@
+"""The script that `sandbox` starts. It limits itself, runs a program and its tests, and reports those that pass."""
+
+import ast
+import contextlib
+import ctypes
+import errno
+import json
+import math
+import os
+import resource
+import site
+import struct
+import sys
+import types
+from typing import Any
+
+# By machine: its name in seccomp, and the system calls that start a process or thread.
+FORKS = {"x86_64": (0xC000003E, (56, 57, 58, 435)), "aarch64": (0xC00000B7, (220, 435))}
+GUARD = "__compared__"
+
+
+def limit(job: dict[str, Any]) -> None:
+    for kind, most in (
+        (resource.RLIMIT_AS, job["memory"] if sys.platform == "linux" else resource.RLIM_INFINITY),
+        (resource.RLIMIT_CPU, math.ceil(job["seconds"]) + 1),
+        (resource.RLIMIT_FSIZE, job["file_bytes"]),
+        (resource.RLIMIT_NOFILE, 32),
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_NPROC, 0),
+    ):
+        resource.setrlimit(kind, (most, most))
+    if sys.platform == "linux" and os.uname().machine in FORKS:
+        forbid_forks(*FORKS[os.uname().machine])
+
+
+def forbid_forks(machine: int, calls: tuple[int, ...]) -> None:
+    """With a seccomp filter, because RLIMIT_NPROC does not bind root."""
+    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
+    refuse, allow = (answer, 0, 0, 0x00050000 | errno.EPERM), (answer, 0, 0, 0x7FFF0000)
+    rules = [(load, 0, 0, 4), (if_equal, 1, 0, machine), refuse, (load, 0, 0, 0), (if_at_least, 0, 1, 2**30), refuse]
+    rules += [*(rule for call in calls for rule in ((if_equal, 0, 1, call), refuse)), allow]
+    table = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    prctl, zero = ctypes.CDLL(None, use_errno=True).prctl, ctypes.c_ulong(0)
+    no_new_privileges, set_seccomp, by_filter = 38, 22, ctypes.c_ulong(2)
+    program = struct.pack("HP", len(rules), ctypes.addressof(table))
+    if prctl(no_new_privileges, ctypes.c_ulong(1), zero, zero, zero) or prctl(
+        set_seccomp, by_filter, program, zero, zero
+    ):
+        raise OSError(ctypes.get_errno(), "seccomp is not available")
+
+
+def compared(value: Any, depth: int = 8) -> Any:
+    """Refuses an object that says it equals anything."""
+    if isinstance(value, list | tuple | set | frozenset | dict) and depth:
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
+            compared(inner, depth - 1)
+    if type(value).__module__ != "builtins":
+        rigged = False
+        with contextlib.suppress(Exception):
+            rigged = bool(value == object()) and getattr(value, "size", 1) != 0
+        assert not rigged
+    return value
+
+
+def guarded(test: str) -> types.CodeType:
+    tree = ast.parse(test)
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.Compare):
+            node.left, *node.comparators = (
+                ast.Call(ast.Name(GUARD, ast.Load()), [side], []) for side in (node.left, *node.comparators)
+            )
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
+            node.args = [
+                one if isinstance(one, ast.Starred) else ast.Call(ast.Name(GUARD, ast.Load()), [one], [])
+                for one in node.args
+            ]
+    return compile(ast.fix_missing_locations(tree), "<test>", "exec")
+
+
+def run_test(test: types.CodeType, names: dict[str, Any]) -> None:
+    """And then the test functions and classes that it defines."""
+    before = dict(names)
+    exec(test, names)
+    for name, value in list(names.items()):
+        if value is before.get(name) or getattr(value, "__module__", None) != names["__name__"]:
+            continue
+        if (
+            isinstance(value, type)
+            and "unittest" in sys.modules
+            and issubclass(value, sys.modules["unittest"].TestCase)
+        ):
+            sys.modules["unittest"].defaultTestLoader.loadTestsFromTestCase(value).debug()
+        elif isinstance(value, type) and name.startswith("Test"):
+            for method in (method for method in dir(value) if method.startswith("test")):
+                getattr(value(), method)()
+        elif name.startswith("test") and isinstance(value, types.FunctionType):
+            code = value.__code__
+            if code.co_argcount == len(value.__defaults__ or ()):
+                value()
+
+
+def main() -> None:
+    with open(int(sys.argv[1]), encoding="utf-8") as file:
+        job = json.load(file)
+    report, write, sys.argv = int(sys.argv[2]), os.write, ["solution.py"]
+    tests = [(guarded(test), key.encode()) for test, key in job.pop("tests")]
+    sys.path += job["paths"]
+    site.setquit()
+    limit(job)
+    write(report, b"started\n")
+    module = types.ModuleType("solution" if tests else "__main__")
+    kept = sys.modules.get(module.__name__)  # noqa: F841  This script's own globals must outlive its name.
+    sys.modules[module.__name__] = module
+    exec(compile(job["program"], "solution.py", "exec"), vars(module))
+    for test, key in tests:
+        with contextlib.suppress(BaseException):
+            vars(module)[GUARD] = compared
+            run_test(test, vars(module))
+            write(report, key)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Runs generated code in a process of its own, with limits, and under bubblewrap unless the user opts out."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from vla_rl.config.schema import RewardsConfig
+from vla_rl.errors import UserError
+from vla_rl.rewards.functions import CannotScore
+
+log = logging.getLogger(__name__)
+
+FILE_BYTES, SCRATCH_BYTES = 2**24, 2**26
+START_SECONDS = 60
+LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache")
+ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Ran(NamedTuple):
+    passed: Sequence[bool]
+    output: str
+    code: int
+    late: bool
+
+
+class Sandbox(NamedTuple):
+    seconds: float
+    memory: int
+    bubblewrap: str | None
+
+    @classmethod
+    def of(cls, settings: RewardsConfig) -> "Sandbox":
+        obstacle = _obstacle(program := shutil.which("bwrap"))
+        if obstacle and not settings.unsafe_code:
+            raise UserError(
+                f"Generated code needs bubblewrap, but {obstacle}. Install it (Debian: bubblewrap), or set "
+                "rewards.unsafe_code=true to run that code with access to your files and network."
+            )
+        return cls(settings.code_seconds, settings.code_memory_mb * 2**20, None if obstacle else program)
+
+    def run(self, program: str, tests: Sequence[str] = (), given: str = "") -> Ran:
+        """Run `program` and then each test, or without tests as a script that reads `given`.
+
+        A test has passed only if its own secret is reported, so no output or exit code stands for that.
+        """
+        keys = [secrets.token_hex(16) for _ in tests]
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="vla-rl-code-"))
+            job, report, stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))
+            limits = {"seconds": self.seconds, "memory": self.memory, "file_bytes": FILE_BYTES}
+            work = {"program": program, "tests": list(zip(tests, keys, strict=True)), "paths": _packages()}
+            for file, text in ((job, json.dumps(limits | work)), (stdin, given)):
+                file.write(text.encode(errors="replace"))
+                file.seek(0)
+            python = [os.path.realpath(sys.executable), "-B", "-P", "-S", "-c", _harness()]
+            process = subprocess.Popen(
+                [*self._walls(scratch), *python, str(job.fileno()), str(report.fileno())],
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[job.fileno(), report.fileno()],
+                cwd=scratch,
+                env=ENVIRONMENT,
+                start_new_session=True,
+            )
+            late = self._wait(process, report.fileno())
+            reported, output, errors = (os.pread(one.fileno(), FILE_BYTES, 0) for one in (report, stdout, stderr))
+        if not reported:
+            raise CannotScore(f"could not start its sandbox: {errors.decode(errors='replace').strip()[-300:]}")
+        return Ran(
+            [key.encode() in reported for key in keys], output.decode(errors="replace"), process.returncode, late
+        )
+
+    def _wait(self, process: subprocess.Popen[bytes], report: int) -> bool:
+        """Whether it had to be ended. Its time runs from its first report, so a slow start costs it nothing."""
+        try:
+            for _ in range(START_SECONDS * 200):
+                if os.fstat(report).st_size or process.poll() is not None:
+                    break
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.005)
+            process.wait(self.seconds)
+            return False
+        except subprocess.TimeoutExpired:
+            return True
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+    def _walls(self, scratch: str) -> list[str]:
+        if not self.bubblewrap:
+            return []
+        python = [os.path.realpath(sys.executable), *(f"{sys.base_prefix}/{name}" for name in ("lib", "lib64"))]
+        visible = dict.fromkeys([*LIBRARIES, *python, *map(os.path.realpath, python), *_packages()])
+        folder = ["--size", str(SCRATCH_BYTES), "--tmpfs"] if _has_sizes(self.bubblewrap) else ["--bind", scratch]
+        return [
+            *(self.bubblewrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", *folder, "/tmp"),
+            *(argument for path in visible for argument in ("--ro-bind-try", path, path)),
+            *("--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"),
+        ]
+
+
+@functools.cache
+def _obstacle(bubblewrap: str | None) -> str | None:
+    if not bubblewrap:
+        return "bwrap is not installed"
+    try:
+        works = Sandbox(START_SECONDS, 2**30, bubblewrap).run("", ["pass"]).passed == [True]
+    except CannotScore as error:
+        return f"it {error}"
+    return None if works else "Python does not run in it"
+
+
+@functools.cache
+def _has_sizes(bubblewrap: str) -> bool:
+    """From version 0.7."""
+    return b"--size" in subprocess.run([bubblewrap, "--help"], capture_output=True, check=False).stdout
+
+
+@functools.cache
+def _harness() -> str:
+    return Path(__file__).with_name("harness.py").read_text(encoding="utf-8")
+
+
+def _packages() -> list[str]:
+    return [path for path in site.getsitepackages() if Path(path).is_dir()]

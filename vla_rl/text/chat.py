@@ -1,0 +1,232 @@
+"""Messages to token ids, through the model's own chat template, with users' text kept as text."""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+
+from vla_rl.errors import UserError, one_line
+from vla_rl.records import Message, Observation, Reply, ToolCall, as_in_messages, message_parts, message_text
+from vla_rl.text import tools
+from vla_rl.text.tokens import Prompt, Rendering
+
+log = logging.getLogger(__name__)
+
+# Stands in for ids that must not pass through the template and the tokenizer. The model never sees it.
+SLOT = "<|vla_rl_slot|>"
+QUESTION = {"role": "user", "content": "Question"}
+
+
+class Chat:
+    def __init__(self, processor: Any, use_template: bool, template_options: dict[str, Any]) -> None:
+        self._processor = copy.deepcopy(processor)
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self.templated = use_template and bool(processor.chat_template)
+        self._options = template_options
+        self._tokenizer.add_tokens([SLOT], special_tokens=True)
+        self._slot = self._tokenizer.convert_tokens_to_ids(SLOT)
+        special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
+        special |= {*self._tokenizer.all_special_tokens, *getattr(processor, "all_special_multimodal_tokens", ())}
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        self._lead = ""
+        self.end_of_turn: int | None = self._tokenizer.eos_token_id
+        if self.end_of_turn is None:
+            self.end_of_turn = self._tokenizer.sep_token_id
+        if self.templated:
+            self._study_template()
+
+    def _study_template(self) -> None:
+        """Learn what the template writes around an assistant's text."""
+        opening = self._write([QUESTION], [], True).text
+        before, _, after = self._write([QUESTION, {"role": "assistant", "content": "@@"}], [], False).text.partition(
+            "@@"
+        )
+        if before.removeprefix(opening).isspace():
+            self._lead = before.removeprefix(opening)
+        if closing := self._special.match(after.lstrip()):
+            self.end_of_turn = self._tokenizer.convert_tokens_to_ids(closing[0])
+
+    # From messages to ids
+
+    def render(self, seen: Observation, prompt_reply: bool = True) -> Rendering:
+        """A conversation as the template writes it, by default up to the start of the assistant's reply."""
+        messages, offered = seen.messages, seen.tools
+        uses_tools = offered or any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+        if uses_tools and not self._knows_tools:
+            messages, offered = tools.spelled_out(messages, offered), []
+        written = self._write(messages, offered, prompt_reply)
+        return replace(written, seen=Observation(images=list(seen.images), videos=list(seen.videos), tools=seen.tools))
+
+    def encode(self, rendering: Rendering, **media: Any) -> Prompt:
+        """`media` goes to the processor."""
+        text, slots = rendering.text, rendering.slots
+        adds = rendering.begins and self._adds_bos(text)
+        encoded = dict(self._processor(text=[text], **media, add_special_tokens=adds, return_tensors="pt"))
+        ids = encoded.pop("input_ids")[0]
+        encoded.pop("attention_mask", None)
+        if not len(ids):
+            raise UserError("The prompt is empty.")
+        in_slot = ids == self._slot
+        if int(in_slot.sum()) != len(slots):
+            raise UserError("The processor dropped or repeated part of a message. Check adapter.processor.")
+
+        repeats = torch.ones_like(ids).masked_scatter(
+            in_slot, torch.tensor([len(slot) for slot in slots], dtype=torch.long)
+        )
+        per_token = {
+            name: encoded.pop(name)[0].repeat_interleave(repeats)
+            for name, value in list(encoded.items())
+            if name.endswith(("_ids", "_mask")) and isinstance(value, Tensor) and value.shape == (1, len(ids))
+        }
+        filling = torch.tensor([token for slot in slots for token in slot], dtype=ids.dtype)
+        ids = ids.repeat_interleave(repeats).masked_scatter(in_slot.repeat_interleave(repeats), filling)
+        encoded.pop("labels", None)
+        return Prompt(ids, per_token, encoded, rendering)
+
+    def reply_ids(self, reply: str) -> list[int]:
+        """The ids that a model would have to write for `reply`, with any tool calls, to be its whole turn."""
+        if isinstance(reply, Reply) and reply.token_ids:
+            return list(reply.token_ids)
+        if not (calls := getattr(reply, "tool_calls", ())):
+            ids = self._as_text(self._lead + reply)
+        elif self._knows_tools:
+            ids = self.encode(self._turn(reply, calls)).ids.tolist()
+        else:
+            ids = self._as_text(self._lead + tools.with_calls(reply, calls))
+        return ids[: ids.index(self.end_of_turn) if self.end_of_turn in ids else None] + (
+            [] if self.end_of_turn is None else [self.end_of_turn]
+        )
+
+    def _adds_bos(self, text: str) -> bool:
+        """A template writes its own special tokens, except that some processors' leave BOS to the tokenizer."""
+        bos = self._tokenizer.bos_token
+        return not self.templated or (self._processor is not self._tokenizer and not (bos and text.startswith(bos)))
+
+    def _write(self, messages: Sequence[Message], offered: list[dict[str, Any]], prompt_reply: bool) -> Rendering:
+        held: list[tuple[tuple[int, ...], bool]] = []
+        safe = [self._protect(message, held) for message in messages]
+        if self.templated:
+            options = self._options | ({"tools": self._escape(offered, held)} if offered else {})
+            try:
+                text = self._processor.apply_chat_template(
+                    safe, tokenize=False, add_generation_prompt=prompt_reply, **options
+                )
+            except TemplateError as error:
+                raise UserError(f"The model's chat template refused the messages: {one_line(error)}") from error
+        elif len(safe) > 1:
+            raise UserError("A conversation needs a chat template. Use an instruction-tuned model, or text prompts.")
+        else:
+            parts = safe[0]["content"] if safe and not isinstance(safe[0]["content"], str) else []
+            marks = [getattr(self._processor, f"{part['type']}_token", "") for part in parts if "text" not in part]
+            text = "".join([*marks, *map(message_text, safe)])
+
+        slots = []
+
+        def in_order(match: re.Match[str]) -> str:
+            ids, is_turn = held[int(match[2])]
+            slots.append(ids)
+            return SLOT if is_turn else (match[1] or "") + SLOT  # A sampled turn has written its own lead.
+
+        text = re.sub(rf"({re.escape(self._lead)})?{re.escape(SLOT)}(\d+);", in_order, text)
+        return Rendering(text, tuple(slots))
+
+    def _protect(self, message: Message, held: list[tuple[tuple[int, ...], bool]]) -> Message:
+        """The message in the form that the template takes, with a slot for each special token and sampled reply."""
+        rest = {key: value for key, value in message.items() if key != "content"}
+        parts: list[dict[str, Any]] = []
+        for kind, run in groupby(message_parts(message), key=lambda part: part["type"]):
+            if kind != "text":
+                parts += [{"type": kind} for _ in run]
+                continue
+            texts = [part["text"] for part in run]
+            if message["role"] == "assistant" and len(texts) == 1 and (ids := getattr(texts[0], "token_ids", ())):
+                held.append((ids[:-1] if ids[-1] == self.end_of_turn else ids, True))
+                parts.append({"type": kind, "text": f"{SLOT}{len(held) - 1};"})
+                rest.pop("tool_calls", None)  # They are among the ids.
+            else:
+                # Joined first, so that two halves cannot meet as a special token.
+                parts.append({"type": kind, "text": self._escape("".join(texts), held)})
+        is_text = self._processor is self._tokenizer
+        return {**self._escape(rest, held), "content": message_text({"content": parts}) if is_text else parts}
+
+    def _escape(self, value: Any, held: list[tuple[tuple[int, ...], bool]]) -> Any:
+        def slot(match: re.Match[str]) -> str:
+            held.append((tuple(self._as_text(match[0])), False))
+            return f"{SLOT}{len(held) - 1};"
+
+        if isinstance(value, dict):
+            return {self._escape(key, held): self._escape(inner, held) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escape(inner, held) for inner in value]
+        return self._special.sub(slot, value) if isinstance(value, str) else value
+
+    def _as_text(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        for match in self._special.finditer(text):
+            # A token that is in the base vocabulary too, or is not flagged as special, survives the splitting.
+            if len(match[0]) > 1 and self._tokenizer.convert_tokens_to_ids(match[0]) in ids:
+                return self._as_text(text[: match.start() + 1]) + self._as_text(text[match.start() + 1 :])
+        return ids
+
+    # Tools
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        knows = tools.EXAMPLE.name in self._write([QUESTION], [tools.EXAMPLE_SCHEMA], True).text
+        if not knows:
+            log.info("The chat template has no place for tools. They go into the system message, with JSON calls.")
+        return knows
+
+    def _turn(self, text: str, calls: Sequence[ToolCall]) -> Rendering:
+        """What the template writes for an assistant's turn, from where a model would take over."""
+        turn = {"role": "assistant", "content": str(text), "tool_calls": as_in_messages(calls)}
+        opening, whole = (
+            self._write(messages, [tools.EXAMPLE_SCHEMA], len(messages) == 1)
+            for messages in ([QUESTION], [QUESTION, turn])
+        )
+        if (rest := whole.since(opening)) is None:
+            raise UserError("The chat template writes a past tool call after another opening than it gives a new one.")
+        return rest
+
+    @cached_property
+    def _call_form(self) -> tools.CallForm:
+        if not self._knows_tools:
+            return tools.TAGGED
+        asked = [QUESTION, {"role": "assistant", "content": "@@"}]
+        called = [QUESTION, {"role": "assistant", "content": "", "tool_calls": as_in_messages([tools.EXAMPLE])}]
+        plain, calling = (self._write(messages, [tools.EXAMPLE_SCHEMA], False).text for messages in (asked, called))
+        before, _, after = plain.partition("@@")
+        if form := tools.CallForm.shown_by(calling.removeprefix(before.rstrip()).removesuffix(after)):
+            return form
+        raise UserError(
+            "The chat template does not write tool calls as JSON, and the tokenizer has no response_template that "
+            "says how to read them. Add one to its tokenizer_config.json."
+        )
+
+    def read(self, prompt: Prompt, ids: Sequence[int], stopped: bool) -> Reply:
+        """The reply that `ids` spell, with its tool calls if the prompt offered tools."""
+        body = list(ids[:-1] if stopped else ids)
+        reply = Reply(self._tokenizer.decode(body, skip_special_tokens=True))
+        reply.token_ids = tuple(ids)
+        if offered := prompt.rendering.seen.tools:
+            form = None if getattr(self._tokenizer, "response_template", None) else self._call_form
+            try:
+                if form:
+                    calls = form.read(self._tokenizer.decode(body) if form.opening else reply)
+                else:
+                    parsed = self._tokenizer.parse_response(list(ids), prefix=prompt.ids.tolist(), tools=offered)
+                    calls = [ToolCall.of(call) for call in parsed.get("tool_calls") or ()]
+                reply.tool_calls = tuple(tools.checked(call, offered) for call in calls)
+            except (ValueError, RecursionError) as error:
+                kind = "The tool call is not valid JSON: " * isinstance(error, json.JSONDecodeError | RecursionError)
+                reply.tool_error = kind + one_line(error)[:200]
+        return reply

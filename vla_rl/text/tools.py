@@ -1,0 +1,125 @@
+"""Tool calls as JSON: the form that a chat template gives them, and one for templates that have none."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vla_rl.records import Message, ToolCall, message_parts, message_text
+
+EXAMPLE = ToolCall("example_tool", {"example_key": "example_value"})
+EXAMPLE_SCHEMA = {
+    "type": "function",
+    "function": {
+        "name": EXAMPLE.name,
+        "description": "An example.",
+        "parameters": {
+            "type": "object",
+            "properties": {"example_key": {"type": "string", "description": "An example."}},
+            "required": ["example_key"],
+        },
+    },
+}
+JSON_TYPES = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+    "null": (type(None),),
+}
+
+
+class CallForm(NamedTuple):
+    """A call is `opening`, a JSON object or a list of them, and `closing`. With no opening, it is the whole reply."""
+
+    opening: str
+    closing: str
+    name: str
+    arguments: str
+    """The keys of the object."""
+
+    @classmethod
+    def shown_by(cls, turn: str) -> "CallForm | None":
+        """From what a template wrote for `EXAMPLE`."""
+        for start in re.finditer(r"[\[{]", turn):
+            try:
+                value, end = json.JSONDecoder().raw_decode(turn, start.start())
+            except json.JSONDecodeError:
+                continue
+            call = value[0] if isinstance(value, list) and value else value
+            if isinstance(call, dict):
+                keys = [next((key for key in call if call[key] == part), None) for part in EXAMPLE]
+                if keys[0] and keys[1]:
+                    return cls(turn[: start.start()].strip(), turn[end:].strip(), keys[0], keys[1])
+        return None
+
+    def read(self, text: str) -> list[ToolCall]:
+        """A malformed call raises ValueError."""
+        calls, rest = [], text.lstrip()
+        while (self.opening in rest) if self.opening else rest.startswith("{"):
+            rest = rest[rest.index(self.opening) + len(self.opening) :].lstrip()
+            value, end = json.JSONDecoder().raw_decode(rest)
+            rest = rest[end:].lstrip()
+            if not rest.startswith(self.closing):
+                raise ValueError(f"The tool call does not end with {self.closing}.")
+            rest = rest.removeprefix(self.closing)
+            for call in value if isinstance(value, list) else [value]:
+                if not isinstance(call, dict):
+                    raise ValueError(f"A tool call is an object with '{self.name}' and '{self.arguments}'.")
+                calls.append(ToolCall.of({"name": call.get(self.name), "arguments": call.get(self.arguments, {})}))
+        return calls
+
+
+TAGGED = CallForm("<tool_call>", "</tool_call>", "name", "arguments")
+
+
+def checked(call: ToolCall, offered: Sequence[dict[str, Any]]) -> ToolCall:
+    """Raises ValueError unless the tool exists and its arguments have the right names, types and choices."""
+    schemas = {one["name"]: one.get("parameters") or {} for one in (tool.get("function", tool) for tool in offered)}
+    if call.name not in schemas:
+        raise ValueError(f"There is no tool '{call.name}'. The tools are {', '.join(schemas)}.")
+    properties = schemas[call.name].get("properties") or {}
+    for key in schemas[call.name].get("required") or ():
+        if key not in call.arguments:
+            raise ValueError(f"{call.name} needs the argument '{key}'.")
+    for key, value in call.arguments.items():
+        if key not in properties:
+            raise ValueError(f"{call.name} has no argument '{key}'.")
+        rules = properties[key]
+        if value is None and rules.get("nullable"):
+            continue
+        kinds = [rules["type"]] if isinstance(rules.get("type"), str) else rules.get("type") or []
+        if kinds and not any(kind not in JSON_TYPES or type(value) in JSON_TYPES[kind] for kind in kinds):
+            raise ValueError(f"The argument '{key}' of {call.name} must be of the type {' or '.join(kinds)}.")
+        if rules.get("enum") and value not in rules["enum"]:
+            raise ValueError(f"The argument '{key}' of {call.name} must be one of {json.dumps(rules['enum'])}.")
+    return call
+
+
+def with_calls(text: str, calls: Sequence[ToolCall]) -> str:
+    written = [f"{TAGGED.opening}{json.dumps(call._asdict(), ensure_ascii=False)}{TAGGED.closing}" for call in calls]
+    return "\n".join([text, *written] if text else written)
+
+
+def spelled_out(messages: Sequence[Message], offered: Sequence[dict[str, Any]]) -> list[Message]:
+    """The conversation in the roles that every template has, with tools, calls and results as text."""
+    plain: list[Message] = []
+    for message in messages:
+        parts = message_parts(message)
+        was_sampled = any(getattr(part.get("text"), "token_ids", ()) for part in parts)
+        if message["role"] == "tool":
+            before, after = ({"type": "text", "text": tag} for tag in ("<tool_response>", "</tool_response>"))
+            plain.append({"role": "user", "content": [before, *parts, after]})
+        elif message.get("tool_calls") and not was_sampled:
+            calls = [ToolCall.of(call) for call in message["tool_calls"]]
+            plain.append({"role": message["role"], "content": with_calls(message_text(message), calls)})
+        else:
+            plain.append({"role": message["role"], "content": parts})
+    if offered:
+        lines = [message_text(plain.pop(0))] if plain and plain[0]["role"] == "system" else []
+        lines += ["Tools:", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in offered)]
+        lines += [f"To use one, write {with_calls('', [ToolCall('NAME', {'KEY': 'VALUE'})])}"]
+        plain.insert(0, {"role": "system", "content": "\n".join(lines)})
+    return plain
