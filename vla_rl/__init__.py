@@ -35,6 +35,7 @@ _HOMES = {
     "UserError": "errors",
     "VLMAdapter": "adapters.vlm",
     "Video": "records",
+    "check_adapter": "commands.check_adapter",
 }
 __all__ = list(_HOMES)
 

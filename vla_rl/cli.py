@@ -22,6 +22,7 @@ COMMANDS = {
     "predict": "Print the output for prompt= (with image=), or for each row of data.path=.",
     "record": "Write the episodes of an env's expert, or of run=, to output=: a LeRobot dataset, or traces.",
     "export": "Write run= to output= as a folder for plain transformers.",
+    "check-adapter": "Test that adapter= samples, scores, learns, exports and shards as it should.",
 }
 
 
@@ -63,7 +64,7 @@ def _run(command: str, settings: Sequence[str]) -> int:
     try:
         # Whatever a user's reward or adapter prints must not mix with the results.
         with contextlib.redirect_stdout(sys.stderr):
-            for result in importlib.import_module(f"vla_rl.commands.{command}").run(settings, world):
+            for result in importlib.import_module(f"vla_rl.commands.{command.replace('-', '_')}").run(settings, world):
                 if world.is_main:
                     print(to_json(result), file=results, flush=True)
     except UserError as error:
@@ -80,7 +81,7 @@ def _run(command: str, settings: Sequence[str]) -> int:
 
 def _help(settings: Sequence[str]) -> str:
     lines = ["usage: vla-rl COMMAND [key=value ...]", ""]
-    lines += [f"  {name:10} {text}" for name, text in COMMANDS.items()]
+    lines += [f"  {name:14} {text}" for name, text in COMMANDS.items()]
     lines += ["", f"Recipes for config=: {', '.join(recipes())}", "", "Settings:", reference.help_text(Config())]
     given = read_arguments(settings)
     for kind in ("adapter", "data", "env"):

@@ -1,12 +1,10 @@
 # The stages of `vla-rl demo env=metaworld`, laid out as in tabletop.yaml.
-# MetaWorld's scripted experts show reach and push three times each, and the other tasks once.
+# MetaWorld's scripted experts show each task once.
 recording:
-  env:
-    max_steps: 50
-    tasks: &harder_ones_thrice [reach, push, door-open, reach, push, drawer-open, reach, push, window-open]
-  record.episodes: 9
+  env: &five {max_steps: 50, tasks: [reach, push, door-open, drawer-open, window-open]}
+  record.episodes: 5
 sft:
-  adapter: {chunk: 2, state_floor: 0.1}
+  adapter: {chunk: 2, state_floor: 0.06}
   data.holdout: 0
   batch_size: 64
   steps: 500
@@ -14,21 +12,25 @@ sft:
   log.samples: 0
   save.every: 0
 grpo:
-  env: {max_steps: 32, tasks: *harder_ones_thrice}
-  steps: 100
+  # Push and reach take the longest to learn, so they get the most starts.
+  env:
+    max_steps: 30
+    tasks: [push, reach, door-open, push, reach, push, drawer-open, reach, push, reach, push, window-open]
+  steps: 150
   rollout.groups: 12
   trainer: {epochs: 4, minibatches: 2}
-  optim.decay_steps: 110
+  optim.decay_steps: 170
   log.samples: 1
 validate:
-  env: {max_steps: 50, tasks: [reach, push, door-open, drawer-open, window-open]}
-  validation: {count: 250, show: 5}
+  env: *five
+  # These settings were chosen on other starts.
+  validation: {skip: 1000, count: 250, show: 5}
 
 action_tokens:
   # Wide labels leave the policy room to explore.
-  sft: {adapter.bins: 11, adapter.soft_labels: 0.2}
+  sft: {adapter.bins: 11, adapter.soft_labels: 0.18}
   grpo: {optim.lr: 5e-4}
 flow:
   # With more steps, most of an action's noise comes from early ones, whose log-probs say little about it.
-  sft: {adapter.denoising_steps: 2, adapter.noise: 0.6}
+  sft: {adapter.denoising_steps: 2, adapter.noise: 0.5}
   grpo: {optim.lr: 6e-4}

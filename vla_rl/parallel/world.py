@@ -22,15 +22,22 @@ TIMEOUT = timedelta(hours=1)
 class World:
     """Control messages go over gloo on any hardware, so that ranks can agree on an error before a device is chosen."""
 
-    def __init__(self) -> None:
-        self.size = int(os.environ.get("WORLD_SIZE", 1))
+    def __init__(self, size: int | None = None, rank: int = -1, rendezvous: str = "env://") -> None:
+        """By default, as torchrun's variables say."""
+        self.size = size or int(os.environ.get("WORLD_SIZE", 1))
         self.rank = 0
         self.device = torch.device("cpu")
         self.group: Any = None
         """The process group for tensors on `device`."""
         if self.size > 1:
-            dist.init_process_group("gloo", timeout=TIMEOUT)
+            dist.init_process_group("gloo", rendezvous, TIMEOUT, size or -1, rank)
             self.rank = dist.get_rank()
+
+    def alone(self) -> "World":
+        """A world of one, on this rank's device."""
+        world = World(1)
+        world.device = self.device
+        return world
 
     @property
     def is_main(self) -> bool:

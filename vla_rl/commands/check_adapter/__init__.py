@@ -1,0 +1,69 @@
+"""`check-adapter`: five checks that an adapter gives the gradient that it should."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from vla_rl.commands import assembly
+from vla_rl.commands.check_adapter import learning, ranks, scoring
+from vla_rl.commands.check_adapter.trial import Fault, Subject
+from vla_rl.errors import UserError, describe, unknown
+from vla_rl.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+CHECKS: dict[str, Callable[[Subject], dict[str, float]]] = {
+    "rescoring": scoring.sampled_equals_rescored,
+    "cut": scoring.the_cut_changes_nothing,
+    "learning": learning.a_rewarded_choice_becomes_likelier,
+    "export": scoring.the_export_reloads,
+    "ranks": ranks.two_ranks_equal_one,
+}
+
+
+def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
+    if world.size > 1:
+        raise UserError("check-adapter starts its own ranks. Start it without torchrun.")
+    assembly.refuse_output(arguments)
+    results = _results(Subject(arguments, world), list(CHECKS))
+    yield {"passed": not (failures := _failures(results)), "checks": results}
+    if failures:
+        raise UserError(failures)
+
+
+def check_adapter(adapter: str | type, *settings: str, only: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+    """Run the checks, or `only` some, and return their figures. Raises AssertionError with what is probably wrong.
+
+    `adapter` is a name as for `adapter=`, or a class at the top of a file. `settings` are `key=value`.
+    """
+    for name in only:
+        if name not in CHECKS:
+            raise unknown("check", name, CHECKS)
+    if isinstance(adapter, type):
+        adapter = f"{inspect.getfile(adapter)}:{adapter.__qualname__}"
+    results = _results(Subject([f"adapter={adapter}", *map(str, settings)], World(1)), only or list(CHECKS))
+    if failures := _failures(results):
+        raise AssertionError(failures)
+    return results
+
+
+def _results(subject: Subject, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {}
+    for name in names:
+        try:
+            results[name] = {"passed": True, **CHECKS[name](subject)}
+        except (Fault, UserError) as error:
+            if not subject.has_started:
+                raise  # The settings, the data or the model: no check can run.
+            results[name] = {"passed": False, "problem": str(error)}
+        except Exception as error:
+            log.exception("The check '%s' met an error.", name)
+            results[name] = {"passed": False, "problem": f"It raised {describe(error)}."}
+        log.info("%-10s %s", name, "passed" if results[name]["passed"] else "FAILED")
+    return results
+
+
+def _failures(results: dict[str, dict[str, Any]]) -> str:
+    failed = [f"[{name}] {result['problem']}" for name, result in results.items() if not result["passed"]]
+    return " ".join([f"{len(failed)} of {len(results)} checks failed.", *failed]) if failed else ""

@@ -1,0 +1,164 @@
+"""The check that the gradient is that of the log-probs, and that following it changes what the policy does."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.stats import binom
+from torch import Tensor
+
+from vla_rl.commands.check_adapter.trial import LOGPROB_TOLERANCE, Fault, Subject, Trial, gap, jitter
+from vla_rl.records import Decision, Episode, Group, Observation
+
+SAMPLES = 64
+MOST_STEPS = 30
+SLOPE_TOLERANCE = 0.1
+BY_CHANCE = 1e-6
+WRONG_ACTION = (
+    "A decision's action is probably not the choice that its log-probs and data are of, or sample draws from another "
+    "distribution than it reports."
+)
+
+
+def a_rewarded_choice_becomes_likelier(subject: Subject) -> dict[str, float]:
+    with subject.trial() as trial:
+        seen = trial.groups()[0].task.observation
+        decisions = _sample(trial, seen, range(SAMPLES))
+        figures = (_reward_a_reply if isinstance(decisions[0].action, str) else _reward_a_direction)(
+            trial, seen, decisions
+        )
+        _check_unreached(trial, trial.groups())
+    return figures
+
+
+def _sample(trial: Trial, seen: Observation, seeds: Sequence[int]) -> list[Decision]:
+    """Replies have one token, whose chance a few steps can raise far enough to count."""
+    adapter = trial.policy.adapter
+    sampling = replace(trial.sampling, seeds=list(seeds), top_k=0, top_p=1.0, max_new_tokens=1, min_new_tokens=0)
+    return trial.policy.infer(lambda model: adapter.sample(model, [adapter.encode(seen)] * len(seeds), sampling))
+
+
+def _reward_a_reply(trial: Trial, seen: Observation, decisions: Sequence[Decision]) -> dict[str, float]:
+    """Raise the rarest reply towards a chance of one half. New samples must then hold it about as often."""
+    counts = Counter(str(one.action) for one in decisions)
+    chosen = min(decisions, key=lambda one: counts[str(one.action)])
+    group = [Group(trial.tasks[0], 0, [Episode([chosen], 1.0)])]
+    before = trial.logprobs(group).sum().item()
+    if len(counts) == 1 and before * SAMPLES < math.log(BY_CHANCE):
+        raise Fault(
+            f"All {SAMPLES} samples are the same, although their chance is {math.exp(before):.2g}. sample probably "
+            "takes the likeliest choice, or one seed for all. Draw sample i from sampling.seeds[i]."
+        )
+    if before > -1e-3:
+        raise Fault("The model is certain of its reply, so there is nothing to reward. Raise rollout.temperature.")
+    after = before + _ascend(trial, group, max(math.log(0.5) - before, -before / 2))
+    hits = sum(one.action == chosen.action for one in _sample(trial, seen, range(SAMPLES, 2 * SAMPLES)))
+    if binom.cdf(hits, SAMPLES, min(1.0, math.exp(after))) < BY_CHANCE:
+        raise Fault(
+            f"The rewarded reply {str(chosen.action)!r} now has a chance of {math.exp(after):.2g} by its log-probs, but "
+            f"{hits} of {SAMPLES} new samples are that reply. {WRONG_ACTION}"
+        )
+    return {"before": math.exp(before), "after": math.exp(after), "share_of_new_samples": hits / SAMPLES}
+
+
+def _reward_a_direction(trial: Trial, seen: Observation, decisions: Sequence[Decision]) -> dict[str, float]:
+    """Reward the samples whose first action is high in one dimension. Drawn again from the same seeds, it must rise."""
+
+    def firsts(some: Sequence[Decision]) -> np.ndarray:
+        return np.array([np.atleast_2d(one.action)[0] for one in some], dtype=float)
+
+    dimension = int(firsts(decisions).std(0).argmax())
+    before = firsts(decisions)[:, dimension]
+    if not np.ptp(before) > 0:
+        raise Fault(
+            f"All {SAMPLES} samples have the same action, so nothing is explored. sample probably adds no noise, or "
+            "takes one seed for all. Draw sample i from sampling.seeds[i]."
+        )
+    rewards = (before - before.mean()) / before.std() / SAMPLES
+    episodes = [Episode([one], reward) for one, reward in zip(decisions, rewards.tolist(), strict=True)]
+    _ascend(trial, [Group(trial.tasks[0], 0, episodes)], 0.5)
+    after = firsts(_sample(trial, seen, range(SAMPLES)))[:, dimension]
+    if not after.mean() > before.mean():
+        raise Fault(
+            f"Samples were rewarded for a high action in dimension {dimension}, and their log-probs followed, but that "
+            f"action's mean went from {before.mean():.3g} to {after.mean():.3g}. {WRONG_ACTION}"
+        )
+    return {"before": float(before.mean()), "after": float(after.mean())}
+
+
+def _value(trial: Trial, groups: Sequence[Group]) -> float:
+    """What `Trial.gradient` is the gradient of."""
+    weights = [one.reward or 0.0 for group in groups for one in group.episodes for _ in range(one.units)]
+    return float(trial.logprobs(groups).double() @ torch.tensor(weights, dtype=torch.double))
+
+
+def _move(trial: Trial, gradient: dict[str, Tensor], step: float) -> None:
+    weights = trial.policy.trained()
+    for name, direction in gradient.items():
+        weights[name].data.add_(direction, alpha=step)
+
+
+def _gradient(trial: Trial, groups: Sequence[Group]) -> tuple[dict[str, Tensor], float]:
+    """And its squared norm, which is the slope along it."""
+    gradient = trial.gradient(groups)
+    slope = sum(float(one.double().square().sum()) for one in gradient.values())
+    if not (slope and math.isfinite(slope)):
+        raise Fault(f"The gradient's norm is {slope**0.5}. forward probably meets -inf, or saturates.")
+    return gradient, slope
+
+
+def _ascend(trial: Trial, groups: Sequence[Group], goal: float) -> float:
+    """Raise the weighted log-probs by `goal`, or as far as `MOST_STEPS` do, with steps that size themselves."""
+    start = now = _value(trial, groups)
+    gradient, slope = _gradient(trial, groups)
+    _check_slope(trial, groups, gradient, slope, min(goal, 1.0))
+    rise = min(goal, 1.0) / 4
+    for _ in range(MOST_STEPS):
+        _move(trial, gradient, rise / slope)
+        reached = _value(trial, groups)
+        if reached > now + rise / 4:
+            if (now := reached) >= start + goal:
+                break
+            rise = min(2 * rise, start + 1.2 * goal - now)
+            gradient, slope = _gradient(trial, groups)
+        else:
+            _move(trial, gradient, -rise / slope)
+            rise /= 3
+    if not now > start:
+        raise Fault("No step along the gradient raises the rewarded log-probs. forward is probably not smooth.")
+    return now - start
+
+
+def _check_slope(trial: Trial, groups: Sequence[Group], gradient: dict[str, Tensor], slope: float, size: float) -> None:
+    """By central differences. Rounding spoils a short step and a kink a long one, so any of three lengths may agree."""
+    ratios = []
+    for rise in (0.02 * size, 0.2 * size, 0.002 * size):
+        ends = []
+        for step in (1, -2):
+            _move(trial, gradient, step * rise / slope)
+            ends.append(_value(trial, groups))
+        _move(trial, gradient, rise / slope)
+        ratios.append((ends[0] - ends[1]) / (2 * rise))
+        if abs(ratios[-1] - 1) < SLOPE_TOLERANCE:
+            return
+    raise Fault(
+        f"Along the gradient, the log-probs change {ratios[0]:.2f} times as much as it says. forward probably "
+        "detaches part of them, such as the softmax's denominator, or rebuilds the action from the model's output."
+    )
+
+
+def _check_unreached(trial: Trial, groups: Sequence[Group]) -> None:
+    """Trained weights that get no gradient must have no effect. This spoils the model, so it comes last."""
+    reached = trial.gradient(groups)
+    if unreached := {name: weight for name, weight in trial.policy.trained().items() if name not in reached}:
+        before = trial.logprobs(groups)
+        jitter(list(unreached.values()), 0.5)
+        if gap(before, trial.logprobs(groups)) > LOGPROB_TOLERANCE:
+            raise Fault(
+                f"{len(unreached)} trained weights, such as {next(iter(unreached))}, get no gradient although they "
+                "change the log-probs. forward probably runs them under no_grad or detaches them. If that is meant, "
+                "freeze them."
+            )
