@@ -1,0 +1,124 @@
+"""Tool calls are written and read in the form that the chat template gives them."""
+
+import pytest
+
+from tests.adapters.test_turns import with_template
+from tests.support import tiny
+from tests.support.runs import command, policy_for, rows, train, write_rows
+from vla_rl import Observation, Reply, ToolCall, UserError
+from vla_rl.envs.grid import MOVE_TOOL
+
+LEFT, UP = (ToolCall("move", {"direction": way}) for way in ("left", "up"))
+OFFER = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{{ '\\n' }}{% endif %}"
+
+
+def template(calls):
+    turn = "{% if message.tool_calls %}" + calls + "{% endif %}<|im_end|>"
+    return OFFER + tiny.TEMPLATE.replace("<|im_end|>", turn)
+
+
+def each(call):
+    return template("{% for call in message.tool_calls %}" + call + "{% endfor %}")
+
+
+NAME, ARGUMENTS = "{{ call.function.name }}", "{{ call.function.arguments | tojson }}"
+FORMS = {
+    "none": (tiny.TEMPLATE, '<tool_call>{"name": "move", "arguments": {"direction": "left"}}</tool_call>'),
+    "tagged": (
+        each(f'<call>\n{{"name": "{NAME}", "arguments": {ARGUMENTS}}}\n</call>'),
+        '<call>\n{"name": "move", "arguments": {"direction": "left"}}\n</call>',
+    ),
+    "bare": (
+        each(f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}'),
+        '{"name": "move", "parameters": {"direction": "left"}}',
+    ),
+    "listed": (
+        template("[CALLS]{{ message.tool_calls | map(attribute='function') | list | tojson }}"),
+        '[CALLS][{"name": "move", "arguments": {"direction": "left"}}]',
+    ),
+}
+
+
+@pytest.fixture
+def adapter_with(model_folder, tmp_path):
+    return lambda text: (
+        policy_for("adapter=causal_lm", with_template(model_folder("llama"), text, tmp_path / "model")).adapter
+    )
+
+
+def asked(text="Go"):
+    return Observation([{"role": "user", "content": text}], tools=[MOVE_TOOL])
+
+
+def read(adapter, text, seen=None):
+    return adapter.chat.read(adapter.encode(seen or asked()), adapter.tokenizer.encode(text + "<|im_end|>"), True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_is_taught_and_read_in_the_template_s_form(adapter_with, form):
+    adapter, written = adapter_with(FORMS[form][0]), FORMS[form][1]
+    prompt = adapter.encode(asked())
+    assert "Move the dot" in adapter.tokenizer.decode(prompt.ids)
+    assert adapter.tokenizer.decode(adapter.reply_ids(prompt, Reply.calling(LEFT))) == written + "<|im_end|>"
+    assert read(adapter, written).tool_calls == (LEFT,)
+    both = adapter.reply_ids(prompt, Reply.calling(LEFT, UP)).tolist()
+    assert adapter.chat.read(prompt, both, True).tool_calls == (LEFT, UP)
+    plain = read(adapter, "I give up.")
+    assert (plain.tool_calls, plain.tool_error) == ((), None)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_sampled_call_returns_once_and_as_it_was_written(adapter_with, form):
+    adapter, written = adapter_with(FORMS[form][0]), FORMS[form][1].replace('": ', '":   ')
+    seen = asked().answered(read(adapter, written)).then("moved <|im_end|>", role="tool")
+    ids = adapter.encode(seen).ids
+    text = adapter.tokenizer.decode(ids)
+    assert text.startswith(adapter.tokenizer.decode(adapter.encode(asked()).ids) + written + "<|im_end|>")
+    assert ("<tool_response>moved" if form == "none" else "<|im_start|>tool\nmoved") in text
+    assert (ids == 258).sum() == 4, "a tool's text stays text"
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ('{"name": "move", "arguments": {"direction": "left"}', "not valid JSON"),
+        ("[" * 5000, "not valid JSON"),
+        ("3", "is an object"),
+        ('{"arguments": {}}', "needs a name"),
+        ('{"name": "fly"}', "no tool 'fly'"),
+        ('{"name": "move"}', "needs the argument 'direction'"),
+        ('{"name": "move", "arguments": {"direction": "left", "far": 1}}', "no argument 'far'"),
+        ('{"name": "move", "arguments": {"direction": 1}}', "type string"),
+        ('{"name": "move", "arguments": {"direction": "back"}}', "must be one of"),
+        ('{"name": "move", "arguments": {"direction": "left"}} and', "does not end"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_malformed_call_is_named_and_never_guessed(model, call, reason):
+    reply = read(policy_for(*model("llama")).adapter, f"{FORMS['none'][1]}<tool_call>{call}</tool_call>")
+    assert reply.tool_calls == () and reason in reply.tool_error
+
+
+def test_a_form_that_cannot_be_read_is_refused(adapter_with):
+    with pytest.raises(UserError, match="response_template"):
+        read(adapter_with(each(f"<function={NAME}>")), "<function=move>")
+
+
+def test_a_model_learns_calls_from_rows_and_its_malformed_ones_are_counted(model, tmp_path):
+    tool = {"type": "function", "function": {"name": "go", "parameters": {"type": "object", "properties": {}}}}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "go", "arguments": "{}"}}]}
+    path = write_rows(
+        tmp_path / "rows.jsonl", [{"messages": [{"role": "user", "content": "?"}, call], "tools": [tool]}]
+    )
+    settings = ["trainer=sft", "steps=80", "batch_size=1", "optim.lr=1e-2", "save.every=0"]
+    sft = train(tmp_path / "sft", *model("llama"), f"data.path={path}", *settings)
+    (tmp_path / "called.py").write_text(
+        "def called(completions):\n    return [float('tool_calls' in one[0]) for one in completions]\n"
+    )
+    task = [f"data.path={path}", f"reward={tmp_path}/called.py:called", "rollout.max_new_tokens=60"]
+    assert command("validate", f"run={sft}", *task)[0]["reward"] == 1
+    warm = ["steps=1", "rollout.groups=1", "rollout.group_size=32", "rollout.temperature=1.3", "log.samples=32"]
+    grpo = train(tmp_path / "grpo", f"init={sft}", *task, *warm)
+    (metrics,), samples = rows(grpo), rows(grpo, "samples")
+    assert metrics["malformed_tool_calls"] == sum("tool_errors" in one for one in samples) > 0
+    assert metrics["tool_calls"] == 32 * metrics["reward"] > 0
