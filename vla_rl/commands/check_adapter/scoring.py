@@ -41,9 +41,10 @@ def sampled_equals_rescored(subject: Subject) -> dict[str, float]:
             "sample and forward compute different distributions. Look for a position that is off by one, a mask or "
             "scale that only one of them applies, or units that come back in another order.",
         )
-        groups = trial.groups(replace(plain, temperature=0.7, top_k=5))
+        is_text = isinstance(groups[0].episodes[0].decisions[0].action, str)
+        groups = trial.groups(replace(plain, temperature=0.7, top_k=5 * is_text))
         compare(
-            " at temperature 0.7 and top-k 5",
+            " at temperature 0.7" + " and top-k 5" * is_text,
             "forward probably ignores a setting that sample applies. Keep it in Decision.data, and apply it in both.",
         )
         jitter(list(trial.policy.trained().values()), 0.05)
