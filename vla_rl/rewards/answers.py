@@ -24,6 +24,8 @@ BINDS_LAST = re.compile(r"[\s})]*(\^(?!\{?\\circ)|\\(sqrt|pi)|π)")
 MAX_DIGITS = 1000
 WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 WORD = re.compile(rf"\b({'|'.join(WORDS)})\b")
+ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+BOX = re.compile(r"\\(?:boxed|fbox)(?: *\{| +(\d+))")
 _BLOCK = r"\s*<{0}>(?!\s*</{0}>)(?:(?!</?(?:think|answer)>).)+</{0}>\s*"
 THINK_THEN_ANSWER = re.compile(_BLOCK.format("think") + _BLOCK.format("answer"), re.DOTALL)
 
@@ -34,15 +36,27 @@ def completion_text(completion: Any) -> str:
 
 def final_answer(text: str) -> str:
     """What is in the last `<answer>` block or `\\boxed{}`, or after `####`. Otherwise, all of the text."""
-    if blocks := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
-        text = blocks[-1]
-    if "\\boxed{" in text:
-        inside, depth = text.rpartition("\\boxed{")[2], 1
-        for index, character in enumerate(inside):
-            depth += (character == "{") - (character == "}")
-            if depth == 0:
-                return inside[:index]
-    return text.rpartition("####")[2]
+    text = (ANSWER.findall(text) or [text])[-1]
+    if (inside := boxed(text)) is not None:
+        return inside
+    _, mark, rest = text.rpartition("####")
+    # Markdown's headings have the same mark, so only a number that is alone on its line ends the answer.
+    alone = mark and re.match(r"[ \t]*\S*\d\S*(?=[ \t]*\r?\n)", rest)
+    return alone[0] if alone else rest
+
+
+def boxed(text: str) -> str | None:
+    """What is in the last box, if that is closed. MATH also has `\\fbox{5}` and `\\boxed 5`."""
+    if not (boxes := list(BOX.finditer(text))):
+        return None
+    if boxes[-1][1]:
+        return boxes[-1][1]
+    inside, depth = text[boxes[-1].end() :], 1
+    for index, character in enumerate(inside):
+        depth += (character == "{") - (character == "}")
+        if depth == 0:
+            return inside[:index]
+    return None
 
 
 def _numbers(text: str) -> list[Fraction | None]:

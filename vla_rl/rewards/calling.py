@@ -12,7 +12,7 @@ from vla_rl.children import cores_per_rank
 from vla_rl.errors import UserError
 from vla_rl.records import Episode, Group, Observation
 from vla_rl.rewards import running
-from vla_rl.rewards.functions import Function, Job, Result, Setup
+from vla_rl.rewards.functions import Function, Job, Result, Setup, ground_truth
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,10 @@ class _Call(NamedTuple):
     episodes: Sequence[Episode]
 
 
+def _answers_as_verl(columns: Collection[str]) -> bool:
+    return "reward_model" in columns and "answer" not in columns and "solution" not in columns
+
+
 class Rewards:
     """A function is called once per group or once per sample, so results do not depend on the ranks."""
 
@@ -40,9 +44,10 @@ class Rewards:
             for label, name in zip(short, weights, strict=True)
         ]
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)
+        known = {*columns, *PROVIDED, *(["answer"] if _answers_as_verl(columns) else [])}
         for function in self._functions:
             for options in function.needs:
-                if not set(options) & {*columns, *PROVIDED}:
+                if not set(options) & known:
                     raise UserError(
                         f"reward={function.label} needs the column {' or '.join(map(repr, options))}, but each part of "
                         f"the data has only {', '.join(columns)}. Add the column, or rename the function's argument."
@@ -113,6 +118,8 @@ class Rewards:
         if task.observation.images:
             shown = {"image": task.observation.images[0], "images": task.observation.images}
             columns |= {name: value for name, value in shown.items() if columns.get(name)}
+        if _answers_as_verl(columns):
+            columns["answer"] = ground_truth(columns["reward_model"])
         prompt = columns.pop("prompt", task.observation.text)
         actions: list[Any] = [episode.decisions[-1].action for episode in episodes]
         is_chat = isinstance(prompt, list)

@@ -3,7 +3,9 @@
 import ast
 import functools
 import json
+import logging
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,9 +14,14 @@ from vla_rl.rewards.answers import completion_text
 from vla_rl.rewards.functions import Setup
 from vla_rl.rewards.sandbox import Sandbox
 
+log = logging.getLogger(__name__)
+
 TEST_COLUMNS = ("tests", "test_cases", "test_list", "test", "input_output")
 SETUP_COLUMNS = ("test_imports", "test_setup_code")
-BLOCK = re.compile(r"^[ \t]*```(\w*)[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(
+    r"(?:^(?P<indent>[ \t]*)|(?=```\w))```(?P<language>\w*)[ \t]*\r?\n(?P<body>.*?)^[ \t]*```", re.DOTALL | re.MULTILINE
+)
+FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 
 
 def code(completions: Sequence[Any], reward_setup: Setup, **columns: Any) -> list[float | None]:
@@ -33,21 +40,29 @@ def code_block(completions: Sequence[Any]) -> list[float]:
     rewards = []
     for text in map(completion_text, completions):
         block = BLOCK.search(text)
-        is_alone = block and block[1] == "python" and text.count("```") == 2 and not text[block.end() :].strip()
-        rewards.append(0.5 + 0.5 * _parses(block[2]) if block and is_alone else 0.0)
+        is_alone = (
+            block and block["language"] == "python" and text.count("```") == 2 and not text[block.end() :].strip()
+        )
+        rewards.append(0.5 + 0.5 * _parses(_body(block)) if block and is_alone else 0.0)
     return rewards
 
 
 def program_in(text: str) -> str:
     """The last Python block that defines something, or the last one, or all of the text."""
-    blocks = [body for language, body in BLOCK.findall(text) if language.lower() in ("python", "python3", "py", "")]
+    blocks = [_body(one) for one in BLOCK.finditer(text) if one["language"].lower() in ("python", "python3", "py", "")]
     defining = [body for body in blocks if re.search(r"^\s*(def|class) ", body, re.MULTILINE)]
     return (defining or blocks or [text])[-1]
 
 
+def _body(block: re.Match[str]) -> str:
+    """Without the indent of its fence, as in a Markdown list."""
+    return re.sub(f"(?m)^{block['indent'] or ''}", "", block["body"])
+
+
 def _parses(source: str) -> bool:
     try:
-        ast.parse(source)
+        with warnings.catch_warnings(action="ignore"):  # Of a reply's style, such as "\d" in a plain string.
+            ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     return True
@@ -106,21 +121,22 @@ def _lines(text: str) -> list[str]:
 
 
 def _by_asserts(sandbox: Sandbox, program: str, tests: Sequence[str], row: dict[str, Any]) -> Iterator[bool]:
-    """Tests that pass without any program, such as imports, must pass but earn nothing."""
+    """A test that passes without any program, such as an import, counts only if it fails."""
     prelude = ""
     if entry := row.get("entry_point"):
         tests = [f"{one}\ncheck({entry})" if re.search(r"^def check\(", one, re.MULTILINE) else one for one in tests]
         if isinstance(prompt := row.get("prompts"), str) and f"def {entry}(" in prompt and _parses(prompt):
             prelude = f"{prompt}\n"  # As in HumanEval: imports, helpers and the function's head.
     setups = [row.get(name) or [] for name in SETUP_COLUMNS]
-    tests = (*(line for lines in setups for line in ([lines] if isinstance(lines, str) else lines)), *tests)
-    is_setup = [place < len(tests) - len(_tests(row)) for place in range(len(tests))]
-    idle = _passed_by(sandbox, prelude, tests)
-    counted = [place for place in range(len(tests)) if not (idle[place] or is_setup[place])]
-    if not counted:
+    setup = [line for lines in setups for line in ([lines] if isinstance(lines, str) else lines)]
+    tests = (*setup, *tests)
+    is_free = [idle or place < len(setup) for place, idle in enumerate(_passed_by(sandbox, prelude, tests))]
+    if all(is_free):
         raise UserError("its tests pass without any program. They need an assert that runs, or an entry_point.")
-    passed = sandbox.run(prelude + program, tests).passed
-    return (passed[place] for place in counted)
+    if prelude:
+        program = "\n".join([*FUTURE.findall(program), prelude, FUTURE.sub("", program)])
+    verdicts = zip(sandbox.run(program, tests).passed, is_free, strict=True)
+    return (passed for passed, free in verdicts if not (passed and free))
 
 
 @functools.lru_cache(1024)
@@ -128,7 +144,16 @@ def _passed_by(sandbox: Sandbox, program: str, tests: tuple[str, ...]) -> Sequen
     return sandbox.run(program, tests).passed
 
 
+def _check(setup: Setup) -> None:
+    settings = setup.settings
+    if settings.code_seconds >= settings.timeout:
+        raise UserError(
+            f"rewards.code_seconds must be below rewards.timeout={settings.timeout:g}, or a program that never ends "
+            "is skipped instead of scoring 0."
+        )
+    if not Sandbox.of(settings).bubblewrap:
+        log.warning("Generated code runs without bubblewrap. It can reach your files, processes and network.")
+
+
 for _function in (code, code_share):
-    vars(_function).update(
-        needs_one_of=TEST_COLUMNS, per_sample=True, check_setup=lambda setup: Sandbox.of(setup.settings)
-    )
+    vars(_function).update(needs_one_of=TEST_COLUMNS, per_sample=True, check_setup=_check)

@@ -17,7 +17,7 @@ VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Setup(NamedTuple):
-    """What a function gets if it has the argument `reward_setup`. Its `check`, if any, gets it before training."""
+    """What a function gets if it has the argument `reward_setup`. Its `check_setup` gets it before training."""
 
     settings: RewardsConfig
     max_new_tokens: int = 256
@@ -60,7 +60,7 @@ class Function:
         self._is_verl = "solution_str" in self._takes
         self.is_async = any(map(inspect.iscoroutinefunction, (self.call, type(self.call).__call__)))
         self.per_sample = self._is_verl or getattr(self.call, "per_sample", False)
-        required = [one.name for one in named if one.default is one.empty]
+        self._required = required = [one.name for one in named if one.default is one.empty]
         self.needs: list[Sequence[str]] = [
             (name,) for name in required if not (self._is_verl and name in VERL_ARGUMENTS)
         ]
@@ -70,14 +70,13 @@ class Function:
     def job(self, task: str, arguments: dict[str, Any], count: int) -> Job:
         """With only what the function takes, so that no picture goes to a worker for nothing."""
         if self._is_verl:
-            row = {name: value[0] for name, value in arguments.items() if isinstance(value, list)}
-            truth = next((row[name] for name in VERL_TRUTHS if row.get(name) is not None), None)
-            is_nested = isinstance(truth, dict) and truth is row.get("reward_model")
+            row = {name: value[0] if isinstance(value, list) else value for name, value in arguments.items()}
+            truths = ground_truth(row.get("reward_model")), *map(row.get, VERL_TRUTHS[1:])
+            truth = next((one for one in truths if one is not None), None)
             values = (row.get("data_source"), completion_text(row["completions"]), truth, row.get("extra_info") or {})
-            arguments = {name: row[name] for name in self._takes & set(row)} | dict(
-                zip(VERL_ARGUMENTS, values, strict=True)
-            )
-            arguments["ground_truth"] = truth.get("ground_truth") if truth and is_nested else truth
+            # As in verl, a column does not replace a default, such as that of `score=1.0`.
+            arguments = {name: row[name] for name in self._required if name in row}
+            arguments |= zip(VERL_ARGUMENTS, values, strict=True)
         wanted = {k: v for k, v in arguments.items() if k in self._takes or (self._takes_all and k != "reward_setup")}
         return Job(self.name, task, wanted, count)
 
@@ -125,6 +124,11 @@ class Function:
             )
         result.values = [_as_reward(value, where) for value in returned]
         return result
+
+
+def ground_truth(reward_model: Any) -> Any:
+    """From verl's column."""
+    return reward_model.get("ground_truth") if isinstance(reward_model, dict) else reward_model
 
 
 def _aligned(column: str, values: Sequence[Any], count: int) -> list[Any]:

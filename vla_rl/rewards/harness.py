@@ -1,11 +1,13 @@
 """The script that `sandbox` starts. It limits itself, runs a program and its tests, and reports those that pass."""
 
 import ast
+import collections
 import contextlib
 import ctypes
 import errno
 import json
 import math
+import operator
 import os
 import resource
 import site
@@ -16,6 +18,7 @@ from typing import Any
 
 # By machine: its name in seccomp, and the system calls that start a process or thread.
 FORKS = {"x86_64": (0xC000003E, (56, 57, 58, 435)), "aarch64": (0xC00000B7, (220, 435))}
+SIGNAL_AT_PARENTS_END, KILL = 1, 9
 GUARD = "__compared__"
 
 
@@ -29,6 +32,9 @@ def limit(job: dict[str, Any]) -> None:
         (resource.RLIMIT_NPROC, 0),
     ):
         resource.setrlimit(kind, (most, most))
+    if sys.platform == "linux":
+        # Its parent keeps the time, and may itself be ended first.
+        ctypes.CDLL(None).prctl(SIGNAL_AT_PARENTS_END, ctypes.c_ulong(KILL))
     if sys.platform == "linux" and os.uname().machine in FORKS:
         forbid_forks(*FORKS[os.uname().machine])
 
@@ -50,14 +56,19 @@ def forbid_forks(machine: int, calls: tuple[int, ...]) -> None:
 
 
 def compared(value: Any, depth: int = 8) -> Any:
-    """Refuses an object that says it equals anything."""
-    if isinstance(value, list | tuple | set | frozenset | dict) and depth:
+    """Refuses an object that says it equals, precedes, follows or contains something that it has never met."""
+    if type(value) in (bool, int, float, str, bytes, types.NoneType):
+        return value
+    if isinstance(value, list | tuple | set | frozenset | dict | collections.deque) and depth:
         for inner in (*value, *value.values()) if isinstance(value, dict) else value:
             compared(inner, depth - 1)
-    if type(value).__module__ != "builtins":
+    if type(value) in (list, tuple, set, frozenset, dict, range):
+        return value
+    claims = [operator.eq, operator.lt, operator.le, operator.gt, operator.ge]
+    for claim in [*claims, operator.contains] if hasattr(value, "__contains__") else claims:
         rigged = False
         with contextlib.suppress(Exception):
-            rigged = bool(value == object()) and getattr(value, "size", 1) != 0
+            rigged = bool(claim(value, object()))
         assert not rigged
     return value
 
@@ -69,7 +80,7 @@ def guarded(test: str) -> types.CodeType:
             node.left, *node.comparators = (
                 ast.Call(ast.Name(GUARD, ast.Load()), [side], []) for side in (node.left, *node.comparators)
             )
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("assert"):
             node.args = [
                 one if isinstance(one, ast.Starred) else ast.Call(ast.Name(GUARD, ast.Load()), [one], [])
                 for one in node.args

@@ -1,5 +1,6 @@
 """The reward for a mathematically equal answer, by math-verify."""
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -7,11 +8,15 @@ from typing import Any
 
 import math_verify
 
-from vla_rl.rewards.answers import completion_text, final_answer, truths_of
+from vla_rl.rewards.answers import boxed, completion_text, final_answer, truths_of
 from vla_rl.rewards.functions import Setup
 
 IN_LATEX = re.compile(r"\\(text|mathrm|mbox|begin|end)\w*\{[^}]*\}|\\[a-zA-Z]+")
-PROSE = re.compile(r"[a-zA-Z]{3}|(?<!\\)\$|\\[(\[]|\n")
+DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
+# As LaTeX, "It is 7" would be a product, "A: 7" a quotient, and "2 9" a sum.
+PROSE = re.compile(r"[a-zA-Z]{3}|\b[a-zA-Z]{2},? +\w|[a-zA-Z]: |\d +\d|\n")
+WITH_UNIT = re.compile(r"(?:\\?\$)?(-?\d[\d,.]*) +[a-zA-Z]{3,}(?: [a-zA-Z ]*[a-zA-Z]{3})?")
+ENDS_IN_LATEX = re.compile(r"(?<!\S)\S*\\[a-zA-Z]\S*$")
 SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?e[-+]?\d{1,3}")
 
 
@@ -27,23 +32,33 @@ def equal_maths(
     """
     seconds, rewards = reward_setup.settings.math_seconds, list[float | None]()
     for completion, truths in zip(completions, truths_of(answer, solution), strict=True):
-        right = [parsed for truth in truths if (parsed := _parse(truth, seconds, is_truth=True))]
-        given = _parse(completion_text(completion), seconds, is_truth=False)
-        same = (math_verify.verify(one, given, timeout_seconds=seconds) for one in right)
+        right = [parsed for truth in truths if (parsed := _parse(truth, seconds))]
+        given = _parse(completion_text(completion), seconds)
+        same = (math_verify.verify(one, given, _places(one), timeout_seconds=seconds) for one in right)
         rewards.append(float(any(same)) if right else None)
     return rewards
 
 
-def _parse(text: str, seconds: int, is_truth: bool) -> list[Any]:
+def _parse(text: str, seconds: int) -> list[Any]:
     """math-verify reads LaTeX only between delimiters, and in prose it looks for the answer itself."""
-    final = final_answer(text).strip()
+    whole = final_answer(text)
+    final = whole.strip().removesuffix(".")
+    if with_unit := WITH_UNIT.fullmatch(final):
+        final = with_unit[1]
     if SCIENTIFIC.fullmatch(final):
         final = f"{Decimal(final):f}"
-    is_bare = f"\\boxed{{{final_answer(text)}}}" in text or not PROSE.search(IN_LATEX.sub("", final))
-    attempts = [f"\\boxed{{{final}}}"] if is_bare else [final]
-    if is_truth and not is_bare and not re.search(r"\s|\$", final):
-        attempts.insert(0, f"\\boxed{{{final}}}")
-    return next(filter(None, (math_verify.parse(one, parsing_timeout=seconds) for one in attempts)), [])
+    if whole == boxed(text):
+        final = f"\\boxed{{{final}}}"
+    elif not DELIMITER.search(final):
+        is_prose = len(final.split()) > 1 and PROSE.search(IN_LATEX.sub("*", final))
+        final = ENDS_IN_LATEX.sub(r"$\g<0>$", final) if is_prose else f"\\boxed{{{final}}}"
+    return math_verify.parse(final, parsing_timeout=seconds)
+
+
+def _places(truth: Sequence[Any]) -> int:
+    """Decimals are rounded before they are compared: to 6 places, or to 3 digits of a smaller answer."""
+    size = abs(float(truth[0])) if getattr(truth[0], "is_Number", False) else 0
+    return max(6, 2 - math.floor(math.log10(size))) if 0 < size < 1 else 6
 
 
 vars(equal_maths).update(needs_one_of=("answer", "solution"), per_sample=True)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from vla_rl.errors import UserError
-from vla_rl.rewards.answers import completion_text, think_then_answer
+from vla_rl.rewards.answers import ANSWER, completion_text, think_then_answer
 
-ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 VECTOR = re.compile(r"\[([^\[\]]*)\]")
 
 
@@ -17,7 +16,8 @@ def _answer(completion: Any) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
+    """A number keeps its sign and its point."""
+    return re.findall(r"(?<!\w)-?\d+(?:\.\d+)?|[^\W_]+", text.casefold())
 
 
 def action_match(completions: Sequence[Any], action: Sequence[Any]) -> list[float | None]:

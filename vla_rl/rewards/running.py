@@ -48,6 +48,8 @@ def run_here(function: Function, job: Job, seconds: float) -> Result:
 
 def run_together(calls: Sequence[tuple[Function, Job]], seconds: float, most: int) -> list[Result]:
     """Async functions, `most` at once."""
+    if not calls:
+        return []
     results, places = [_hung(seconds) for _ in calls], asyncio.Semaphore(most)
 
     async def one(index: int, function: Function, job: Job) -> None:
@@ -107,6 +109,7 @@ class Workers:
         self._threads = ThreadPoolExecutor(count)
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._children: set[Child] = set()
+        self._closed = False
 
     def submit(self, job: Job) -> Future[Result]:
         return self._threads.submit(self._run, job)
@@ -131,6 +134,8 @@ class Workers:
 
     def _start(self) -> Child:
         self._children.add(child := Child(serve, ""))
+        if self._closed:  # Too late for `close` to have seen it.
+            child.kill()
         with suppress(EOFError, OSError):
             child.connection.send(self._labels)
             if child.connection.poll(IMPORT_SECONDS):
@@ -143,6 +148,7 @@ class Workers:
         return child.stop(patience)
 
     def close(self) -> None:
+        self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for child in list(self._children):
             child.kill()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import os
 import secrets
 import shutil
@@ -19,8 +18,6 @@ from typing import NamedTuple
 from vla_rl.config.schema import RewardsConfig
 from vla_rl.errors import UserError
 from vla_rl.rewards.functions import CannotScore
-
-log = logging.getLogger(__name__)
 
 FILE_BYTES, SCRATCH_BYTES = 2**24, 2**26
 START_SECONDS = 60
@@ -72,7 +69,7 @@ class Sandbox(NamedTuple):
                 stderr=stderr,
                 pass_fds=[job.fileno(), report.fileno()],
                 cwd=scratch,
-                env=ENVIRONMENT,
+                env=ENVIRONMENT | dict.fromkeys(("HOME", "TMPDIR"), "/tmp" if self.bubblewrap else scratch),
                 start_new_session=True,
             )
             late = self._wait(process, report.fileno())

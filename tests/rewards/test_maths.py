@@ -1,0 +1,102 @@
+import json
+
+import pytest
+
+from tests.rewards.scoring import SETUP, group_of, rewards_of
+from tests.support.runs import rows, train, write_rows
+from vla_rl.rewards.maths import equal_maths
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("0.5", r"\frac{1}{2}"),
+        ("0.333333", "1/3"),
+        ("So it is 18 dollars.", "9 * 2 = 18\n#### 18"),
+        ("She makes $2 per egg, so $18 a day.", "18"),
+        ("#### 18\nThat took 3 steps.", "18"),
+        ("#### $1,234.", 1234),
+        ("18.", 18.0),
+        ("It is 7", "7"),
+        ("A: 7", "7"),
+        ("x = 7", ["6", "7"]),
+        ("\N{MINUS SIGN}3", "-3"),
+        ("1e3", "1000"),
+        ("0.00001", 1e-5),
+        ("12", r"3 \times 4"),
+        ("Evelyn", "Evelyn"),
+        ("<answer>18 eggs</answer>", "18"),
+        (r"\boxed{18 duck eggs}", "18"),
+        (r"\boxed{\$18\text{ a day}}", "18"),
+        (r"\boxed{90^\circ}", "90"),
+        (r"\boxed{(B)}", "B"),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1"),
+        (r"\boxed{\{2,1\}}", r"\{1,2\}"),
+        (r"\boxed{\sqrt{20}}", r"By Pythagoras, it is $\boxed{2\sqrt{5}}$ of the 7."),
+        (r"The answer is 2\sqrt{5}.", r"\sqrt{20}"),
+        (r"The answer is \(\frac{1}{2}\).", "0.5"),
+        (r"\boxed{5}", r"We get $\boxed 5$ of $7$."),
+        (r"\boxed{\begin{pmatrix} 1 \\ 2/4 \end{pmatrix}}", r"\begin{pmatrix} 1 \\ 0.5 \end{pmatrix}"),
+    ],
+)
+def test_an_equal_answer_is_right(text, answer):
+    assert equal_maths([text], SETUP, [answer]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("", "0"),
+        (r"\boxed{}", "0"),
+        ("-3", "3"),
+        ("0.33", "1/3"),
+        ("1000001", "1000000"),
+        ("0.0000001", "0.0000002"),
+        ("2 9", "11"),
+        (r"\boxed{1} or \boxed{2}", "1"),
+        (r"\boxed{1, 2}", "1"),
+        (r"\boxed{3 sin x}", "3"),
+        ("The answer is 12. Wait, the answer is 13.", "12"),
+        (r"The answer is 2\sqrt{5}", "2"),
+        (r"\boxed{[1,2)}", "[1,2]"),
+        (r"\boxed{(2,1)}", "(1,2)"),
+        pytest.param("9" * 5000, "9", id="endless digits"),
+    ],
+)
+def test_another_answer_is_wrong(text, answer):
+    assert equal_maths([text], SETUP, [answer]) == [0]
+
+
+def test_a_row_without_a_readable_answer_is_not_scored():
+    assert equal_maths(["5"] * 3, SETUP, solution=[None, "", "Left to the reader"]) == [None] * 3
+
+
+def test_an_endless_comparison_is_wrong_and_costs_no_other_sample():
+    group = group_of([r"\boxed{9^{9^{9^{9}}}}", "1"], answer="1")
+    assert rewards_of("math", group, math_seconds=2, workers=0) == [0, 1]
+
+
+def test_gsm8k_s_solutions_are_right_until_their_number_is_changed(public_data):
+    solutions = [json.loads(line)["answer"] for line in (public_data / "gsm8k/test.jsonl").read_text().splitlines()]
+    assert len(solutions) == 1319
+    for solution in solutions:
+        steps, _, final = solution.rpartition("#### ")
+        value = int(final.replace(",", ""))
+        texts = [solution, rf"So it is $\boxed{{{value}}}$.", f"{steps}#### {value + 1}", f"{steps}#### {-value or 9}"]
+        assert equal_maths(texts, SETUP, [solution] * 4) == [1, 1, 0, 0], solution
+
+
+@pytest.mark.parametrize(
+    ("recipe", "row"),
+    [
+        ("gsm8k", {"question": "3 + 4?", "answer": "#### 7"}),
+        ("math", {"problem": "3 + 4?", "solution": r"$\boxed{7}$"}),
+    ],
+)
+def test_a_recipe_trains_on_rows_of_its_data_set_s_shape(tmp_path, model, recipe, row):
+    data = [f"data.path={write_rows(tmp_path / 'rows.jsonl', [row] * 3)}", "data.holdout=1"]
+    short = ["steps=1", "rollout.groups=1", "rollout.max_new_tokens=4"]
+    run = train(tmp_path / "run", f"config={recipe}", *model("llama"), *data, *short)
+    (metrics,) = rows(run)
+    assert (metrics["samples"], metrics["unscored_share"], metrics["failed"]) == (8, 0, 0)
+    assert rows(run, "samples")[0]["prompt"].endswith(r"final answer in \boxed{}.")

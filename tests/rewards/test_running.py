@@ -1,0 +1,105 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.rewards.scoring import OWN, group_of, has_ended, rewards_of, score
+from tests.support.runs import refusal, rows, train, write_rows
+from vla_rl import UserError
+
+HUNG = "rows.jsonl, line 4: reward={} hung for more than rewards.timeout=1 seconds"
+
+
+def groups_of(*orders):
+    return [group_of([order, "abc"]) for order in orders]
+
+
+def outcomes(episodes):
+    return [(episode.reward, episode.error) for episode in episodes]
+
+
+def test_trl_s_form_leaves_the_trainer_s_process_only_when_asked():
+    assert rewards_of(f"{OWN}:pid", group_of("a")) == [os.getpid()]
+    first, second = rewards_of(f"{OWN}:pid", group_of("a"), group_of("b"), workers=1)
+    assert first == second != os.getpid()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(first), 0)
+
+
+def test_workers_score_groups_at_once_and_keep_their_order(tmp_path):
+    groups = [group_of(["x" * size, ""], folder=str(tmp_path)) for size in (3, 1, 2)]
+    assert rewards_of(f"{OWN}:meet", *groups, workers=3, timeout=60) == [3, 0, 1, 0, 2, 0]
+
+
+def test_the_samples_of_verl_s_form_run_at_once_on_every_core(tmp_path, monkeypatch):
+    monkeypatch.setattr("vla_rl.rewards.calling.cores_per_rank", lambda _: 3)
+    group = group_of(["xxx", "x", "xx"], extra_info={"folder": str(tmp_path)})
+    assert rewards_of(f"{OWN}:meet_as_verl", group, timeout=60) == [3, 1, 2]
+
+
+def test_async_calls_run_at_once_up_to_the_limit_and_keep_their_loop():
+    for _ in range(2):
+        assert rewards_of(f"{OWN}:judge", *map(group_of, "abcdef"), concurrency=2, timeout=60) == [2] * 6
+
+
+@pytest.mark.parametrize(
+    ("function", "order", "workers"),
+    [("obey", "hang", 0), ("obey", "hang", 1), ("obey_later", "wait", 0), ("obey_later", "hang", 0)],
+)
+def test_a_call_that_hangs_fails_its_own_samples_only(function, order, workers, caplog):
+    episodes = score(f"{OWN}:{function}", *groups_of("a", order, "ab"), workers=workers, timeout=1)
+    hung = (None, HUNG.format(function))
+    assert outcomes(episodes) == [(1, None), (3, None), hung, hung, (2, None), (3, None)]
+    assert hung[1] in caplog.text
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads a process's state from /proc")
+def test_a_hung_worker_is_ended_with_what_it_started(tmp_path):
+    (episode,) = score(f"{OWN}:obey", group_of([f"spawn {tmp_path}/pid"]), workers=1, timeout=1)
+    assert episode.error == HUNG.format("obey")
+    assert has_ended(int((tmp_path / "pid").read_text()))
+
+
+def test_a_worker_that_dies_costs_one_call_and_is_replaced():
+    episodes = score(f"{OWN}:obey", *groups_of("exit", "kill", "a"), workers=1)
+    died = "rows.jsonl, line 4: reward=obey ended its process with exit code "
+    assert outcomes(episodes[::2]) == [(None, died + "3"), (None, died + "-9"), (1, None)]
+
+
+@pytest.mark.parametrize(
+    ("function", "order", "workers", "raised"),
+    [
+        ("obey", "raise", 0, "KeyError"),
+        ("obey", "raise", 2, "KeyError"),
+        ("obey_later", "raise", 0, "KeyError"),
+        ("obey_later", "give up", 0, "TimeoutError"),
+    ],
+)
+def test_an_exception_stops_the_run_without_waiting_for_other_calls(function, order, workers, raised):
+    endless = "hang" if function == "obey" else "wait"
+    with pytest.raises(UserError, match=rf"line 4 raised {raised}: .*judge.*own_rewards\.py, line \d+"):
+        score(f"{OWN}:{function}", *groups_of(order, endless), workers=workers, timeout=10**6)
+
+
+def settings_for(folder, *orders):
+    path = write_rows(folder / "rows.jsonl", [{"prompt": "Q", "order": order} for order in orders])
+    rollout = [f"rollout.groups={len(orders)}", "rollout.group_size=4", "rollout.max_new_tokens=4", "log.samples=99"]
+    return [f"data.path={path}", f"reward={OWN}:obey_the_row", "rewards.workers=1", "rewards.timeout=1", *rollout]
+
+
+def test_training_names_and_counts_failed_samples_and_learns_from_the_rest(tmp_path, model):
+    run = train(tmp_path / "run", *model("llama"), *settings_for(tmp_path, "a", "hang", "b", "exit", "c"), "steps=1")
+    (metrics,), samples = rows(run), rows(run, "samples")
+    failed = [one for one in samples if "error" in one]
+    assert metrics["failed"] == len(failed) == 8 and {one["reward"] for one in failed} == {None}
+    assert {one["error"].partition("rows.jsonl, ")[2] for one in failed} == {
+        "line 2: reward=obey_the_row hung for more than rewards.timeout=1 seconds",
+        "line 4: reward=obey_the_row ended its process with exit code 3",
+    }
+    assert metrics["reward"] == pytest.approx(sum(one["reward"] for one in samples if one not in failed) / 12)
+    assert metrics["grad_norm"] > 0
+
+
+def test_training_stops_when_most_samples_keep_failing(tmp_path, model):
+    message = refusal("train", *model("llama"), *settings_for(tmp_path, "exit"), "steps=9", f"output={tmp_path}/run")
+    assert "Most samples failed" in message and "reward=obey_the_row ended its process with exit code 3" in message
