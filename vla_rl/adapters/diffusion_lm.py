@@ -25,7 +25,7 @@ from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Pass, Sampling, Scores
 from vla_rl.text.drafts import Chooser, Pick
 from vla_rl.text.head import score_tokens
-from vla_rl.text.tokens import Prompt, Rendering, Tokens
+from vla_rl.text.tokens import Prompt, Rendering, Tokens, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,7 @@ class DiffusionLMAdapter(TextAdapter):
     scoring_is_slow = True
 
     canvas: Canvas
+    first_position = 0
 
     @classmethod
     def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,8 +104,19 @@ class DiffusionLMAdapter(TextAdapter):
 
     @property
     def context(self) -> int:
-        limits = (super().context, getattr(self.model_config, "max_sequence_length", None) or 2**31)
+        limits = (
+            super().context - self.first_position,
+            getattr(self.model_config, "max_sequence_length", None) or 2**31,
+        )
         return int(min(*limits, self.tokenizer.model_max_length)) - len(self.closing)
+
+    def create_model(self) -> nn.Module:
+        self.mask_id  # noqa: B018
+        model = super().create_model()
+        if model.get_output_embeddings() is None:
+            raise UserError(f"adapter.model={self.config.model} has no output embeddings, which is not supported.")
+        self.first_position = models.first_position(model)
+        return model
 
     def get_transformer_layer_cls(self, model: nn.Module) -> set[type[nn.Module]]:
         return models.layer_classes(model)
@@ -120,6 +132,10 @@ class DiffusionLMAdapter(TextAdapter):
         text = torch.tensor(self.tokenizer.encode("Paris is the capital of France.", add_special_tokens=False))
         if not self.canvas.looks_ahead(model, text):
             raise UserError(f"adapter.model={self.config.model} cannot see later tokens. Use adapter=causal_lm.")
+        if (size := self.canvas.outputs(model, text)) != self.vocabulary.bias.shape[1]:
+            # What DeBERTa calls its output embeddings is the layer before them.
+            stop, known = self.vocabulary.stop, set(self.tokenizer.get_vocab().values())
+            self.vocabulary = Vocabulary(size, known - (self.reserved_ids() - stop), stop, self.device)
         self.canvas.try_padding(model, text, self.dtype)
         if not self.canvas.pads:
             log.info("Padding changes this model's output, so only rows of one length share a pass.")
@@ -171,11 +187,14 @@ class DiffusionLMAdapter(TextAdapter):
 
     def demonstrate(self, prompt: Prompt, action: Action, seed: int) -> Decision:
         ids, random = self.reply_ids(prompt, action), np.random.default_rng(seed)
-        places = max(len(ids), min(self.config.sft_length, self.context - prompt.length))
-        ids, share = torch.cat([ids, ids[-1:].expand(places - len(ids))]), random.uniform(LEAST_NOISE, 1)
-        return Decision(
-            prompt, action, places, data=Noised(ids, torch.from_numpy(random.random(places) < share), share)
-        )
+        places = min(self.config.sft_length, self.context - prompt.length)
+        if (end := int(ids[-1])) in self.vocabulary.stop and len(ids) <= places + 1:
+            # LLaDA ends its turn and then fills up with EOS. As in a rollout, a full reply has no room for either.
+            filler = end if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+            ids = nn.functional.pad(ids, (0, places), value=filler)[:places]
+        share = random.uniform(LEAST_NOISE, 1)
+        masked = torch.from_numpy(random.random(len(ids)) < share)
+        return Decision(prompt, action, len(ids), data=Noised(ids, masked, share))
 
     # Scoring
 

@@ -1,13 +1,17 @@
 """Loading from a Hub id or a folder, with errors that say what to do."""
 
+import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
+from transformers import AutoConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from vla_rl.errors import UserError, one_line, unknown
 
@@ -19,12 +23,19 @@ def loading(name: str, key: str = "adapter.model") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code=True" in str(error):
+            raise untrusted(name, key) from error
         remedy = (
             "Check that the folder holds a whole model of the right kind."
             if Path(name).is_dir()
             else "Check the name, the network and `hf auth login`, or download it elsewhere and give its folder."
         )
         raise UserError(f"Cannot load {key}={name}. {remedy} Cause: {one_line(error)[:400]}") from error
+
+
+def untrusted(name: str, key: str = "adapter.model") -> UserError:
+    remedy = "Read it, then set adapter.trust_remote_code=true." if key == "adapter.model" else "Choose another."
+    return UserError(f"{key}={name} comes with code of its own, which loading it would run. {remedy}")
 
 
 def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_remote_code: bool) -> Any:
@@ -45,6 +56,10 @@ def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_re
 def load_model(auto_class: Any, name: str, trust_remote_code: bool, key: str = "adapter.model") -> Any:
     """In the checkpoint's own type, in which the weights are mapped from their files rather than read."""
     with loading(name, key):
+        if trust_remote_code:
+            classes = getattr(AutoConfig.from_pretrained(name, trust_remote_code=True), "auto_map", None) or {}
+            if auto_class.__name__ in classes:
+                _modernize(get_class_from_dynamic_module(classes[auto_class.__name__], name))
         model, report = auto_class.from_pretrained(
             name, dtype="auto", trust_remote_code=trust_remote_code, use_kernels=False, output_loading_info=True
         )
@@ -59,11 +74,37 @@ def load_model(auto_class: Any, name: str, trust_remote_code: bool, key: str = "
     return model
 
 
+def _modernize(remote: Any) -> None:
+    """Let a class that was written for transformers 4, such as LLaDA's, load under 5.
+
+    It is changed in place, since an export copies the file in which the model's class is defined.
+    """
+    if vars(remote).get("_modernized"):
+        return
+    build, tie = remote.__init__, remote.tie_weights
+
+    @wraps(build)
+    def build_and_finish(self: Any, *args: Any, **kwargs: Any) -> None:
+        # LLaDA asks for the CPU by name, and would fill each rank's memory with random weights before loading.
+        with init_empty_weights(include_buffers=False) if torch.get_default_device().type == "meta" else nullcontext():
+            build(self, *args, **kwargs)
+        if not hasattr(self, "all_tied_weights_keys"):
+            self.post_init()
+
+    remote.__init__, remote._modernized = build_and_finish, True
+    if len(inspect.signature(tie).parameters) == 1:
+        remote.tie_weights = lambda self, **_: tie(self)
+
+
 def _restore_constants(model: Any, auto_class: Any, trust_remote_code: bool) -> None:
-    """Constants such as Gemma's embedding scale were rounded to the checkpoint's type. Take them from fp32."""
-    buffers = model.named_non_persistent_buffers()
-    if rounded := [name for name, buffer in buffers if buffer.dtype in (torch.bfloat16, torch.float16)]:
+    """Take the buffers that no checkpoint holds from a model built in fp32.
+
+    Those such as Gemma's embedding scale were rounded to the checkpoint's type, and those of remote code written for
+    transformers 4 hold whatever was in memory.
+    """
+    buffers, remote = model.named_non_persistent_buffers(), model.is_remote_code()
+    if spoilt := [name for name, buffer in buffers if remote or buffer.dtype in (torch.bfloat16, torch.float16)]:
         with init_empty_weights(include_buffers=False):
             exact = auto_class.from_config(model.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        for name in rounded:
+        for name in spoilt:
             model.get_buffer(name).data = exact.get_buffer(name)

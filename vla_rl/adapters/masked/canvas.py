@@ -1,5 +1,6 @@
 """Runs a masked LM on rows of [prompt, reply with masks, closing tokens], and computes logits only where asked."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class Canvas:
         real = ids != PADDING
         inputs = {"input_ids": ids.where(real, self.pad if pad is None else pad)}
         inputs |= {} if real.all() else {"attention_mask": real.long()}
+        # A cache is of no use here, and a recomputed layer would add to it twice.
+        options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
         rows, places, narrowed = rows.to(self.device), places.to(self.device), []
 
         def narrow(_: nn.Module, arguments: tuple) -> tuple | None:
@@ -64,8 +67,12 @@ class Canvas:
             return (hidden[rows, places][None],)
 
         with model.get_output_embeddings().register_forward_pre_hook(narrow):
-            logits = model(**{name: value.to(self.device) for name, value in inputs.items()}).logits
+            logits = model(**{name: value.to(self.device) for name, value in inputs.items()}, **options).logits
         return logits[0] if narrowed else logits[rows, places]
+
+    def outputs(self, model: Any, text: Tensor) -> int:
+        """How many logits a place has."""
+        return self._run(model, text[None], torch.tensor([0]), torch.tensor([0])).shape[1]
 
     def looks_ahead(self, model: Any, text: Tensor) -> bool:
         """Whether the logits at a mask depend on what follows it."""

@@ -6,12 +6,16 @@ from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from vla_rl.errors import UserError
+from vla_rl.text import pretrained
 
 
 def class_for(config: Any, name: str, trust_remote_code: bool) -> Any:
     remote = getattr(config, "auto_map", None) or {}
     if config.model_type == "Dream":
         raise UserError(f"adapter.model={name} predicts each token from the place before it, which is not supported.")
+    if not trust_remote_code and remote.keys() & {"AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM"}:
+        # transformers would fall back on its own class for this model type, which is another model.
+        raise pretrained.untrusted(name)
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING or "AutoModelForMaskedLM" in remote:
         return AutoModelForMaskedLM
     if "AutoModelForCausalLM" in remote or getattr(config, "is_causal", True) is False:
@@ -21,8 +25,16 @@ def class_for(config: Any, name: str, trust_remote_code: bool) -> Any:
     raise UserError(f"adapter.model={name} is a {config.model_type} model, not a masked LM. Use adapter=causal_lm.")
 
 
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin count positions from after the pad id, so they have fewer than their config says."""
+    tables = [one for name, one in model.named_modules() if name.endswith("position_embeddings")]
+    return max((one.padding_idx + 1 for one in tables if getattr(one, "padding_idx", None) is not None), default=0)
+
+
 def layer_classes(model: Any) -> set[type[nn.Module]]:
-    """Those in the list that has one entry per layer. A model that repeats one layer, as ALBERT does, has none."""
+    """Those in the largest list that has one entry per layer. ALBERT, which repeats one layer, has none."""
     count = getattr(model.config, "num_hidden_layers", None)
     lists = [one for one in model.modules() if isinstance(one, nn.ModuleList) and len(one) == count]
-    return {type(layer) for layer in lists[0]} if lists else set()
+    # XLM has a list for each part of a layer. Its attention always fills a cache, so it cannot be recomputed.
+    largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[])
+    return {type(layer) for layer in largest}

@@ -1,0 +1,11 @@
+# JustGRPO's settings for LLaDA-8B-Instruct on GSM8K. Not run at full size. Add adapter.trust_remote_code=true.
+adapter: {name: diffusion_lm, model: GSAI-ML/LLaDA-8B-Instruct}
+data: {path: openai/gsm8k, subset: main, val_split: test}
+reward: math
+steps: 125
+parallel: fsdp
+rollout: {groups: 64, group_size: 16}
+loss: {reduction: fixed}
+optim: {lr: 5e-6}
+save: {every: 10}
+validation: {every: 1000}
