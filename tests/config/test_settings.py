@@ -61,6 +61,12 @@ def test_a_data_path_keeps_a_file_s_held_out_settings_but_not_a_saved_run_s(tmp_
     assert (other.data.holdout, other.validation.count) == (0, None)
 
 
+@pytest.mark.parametrize("key", ["run={}", "config={}/config.yaml"])
+def test_an_env_has_its_own_defaults_after_a_run_that_had_none(tmp_path, key):
+    (tmp_path / "config.yaml").write_text(to_yaml(load_config(["adapter=vlm", "data.path=a.jsonl"])))
+    assert load_config([key.format(tmp_path), "env=grid"]).env == load_config(["adapter=vlm", "env=grid"]).env
+
+
 def test_a_data_path_replaces_a_recipe_s_generated_task():
     config = load_config(["config=smolvlm_count", "data.path=rows.jsonl"])
     assert (config.data.name, config.reward) == ("prompts", {})

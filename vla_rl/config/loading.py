@@ -85,10 +85,9 @@ def _stack(lower: Layer, upper: Layer) -> Layer:
     if new_data:
         stale |= {"env", "data"} if old_data and anchored(old_data) != anchored(new_data) else {"env"}
     if new_env := text_of(upper, "env.name"):
-        old_env = text_of(lower, "env.name")
-        stale |= (
-            {"data", "reward", "env"} if old_env and Path(old_env).name != Path(new_env).name else {"data", "reward"}
-        )
+        # A run without an env has saved placeholders, which must not hide the new env's own defaults.
+        is_other = "env.name" in lower and Path(text_of(lower, "env.name") or "").name != Path(new_env).name
+        stale |= {"data", "reward", "env"} if is_other else {"data", "reward"}
     old_loss, new_loss = text_of(lower, "loss.name"), text_of(upper, "loss.name")
     if old_loss and new_loss and old_loss != new_loss:
         stale |= {key for preset in PRESETS.values() for key in preset}
