@@ -132,15 +132,15 @@ def test_only_sampled_tokens_are_scored_and_as_plain_transformers_scores_them(mo
 def test_each_token_and_picture_of_an_episode_goes_through_the_model_once(model):
     policy, fed, pictures = policy_for(*model("qwen2_5_vl"), "lora.rank=0"), [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    policy.model.model.visual.register_forward_hook(lambda *_: pictures.append(1))
+    policy.model.model.visual.register_forward_hook(lambda _, patches, __: pictures.append(len(patches[0]) // 16))
     decisions = play(policy, *GRID, tasks=1, size=1)[0].decisions
     whole = decisions[-1].prompt.length + decisions[-1].units - 1
-    assert (len(decisions), sum(fed), len(pictures)) == (8, whole, 8)
+    assert (len(decisions), sum(fed), pictures) == (8, whole, [1] * 8)
     assert not any(one.memory for one in decisions), "keys and values must not outlive the episode"
     fed.clear(), pictures.clear()
     assert [list(one.rows) for one in policy.adapter.plan(decisions, 1)] == [list(range(8))]
     gradients(policy, decisions)
-    assert (fed, len(pictures)) == ([whole], 8)
+    assert (fed, pictures) == ([whole], [8])
 
 
 def test_eight_turns_cost_the_update_about_one_pass_over_the_final_context(model):

@@ -59,7 +59,8 @@ class VLMAdapter(AutoregressiveAdapter):
     def trial_observations(self) -> list[Observation]:
         observations = super().trial_observations()
         if self.model_config.model_type not in TESTED_WITH_IMAGES:
-            observations += [self.example(), Observation.ask("And?", [self.example().images[0].resize((96, 64))])]
+            others = Image.linear_gradient("L").convert("RGB"), self.example().images[0].resize((96, 64))
+            observations += [self.example(), *(Observation.ask("And?", [picture]) for picture in others)]
         return observations
 
     def process(self, rendering: Rendering) -> Prompt:

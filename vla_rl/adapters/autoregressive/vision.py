@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vla_rl.errors import UserError
 from vla_rl.text.tokens import Prompt
+
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+CPU = torch.device("cpu")
 
 
 def vision_parameters(model: Any) -> list[nn.Parameter]:
@@ -19,23 +23,48 @@ def vision_parameters(model: Any) -> list[nn.Parameter]:
 
 def media_features(model: Any, prompts: Sequence[Prompt], device: torch.device, frozen: bool) -> dict[str, Any]:
     """The `mm_encoder_outputs` for a row that holds `prompts` in order. A frozen tower sees each prompt once."""
-    outputs: dict[str, list[Any]] = {}
-    for prompt in prompts:
-        features = _encode(model.base_model, prompt, device) if prompt.features is None else prompt.features
-        if frozen:
-            prompt.features = features
-        for modality, output in features.items():
-            outputs.setdefault(modality, []).append(output)
-    return {modality: _join(parts) for modality, parts in outputs.items()}
+    features = {prompt: prompt.features or {} for prompt in prompts}
+    for modality, pixels in PIXELS.items():
+        if new := [prompt for prompt in features if prompt.features is None and pixels in prompt.media]:
+            encode = getattr(model.base_model, f"get_{modality}_features")
+            for alike in _batches({prompt: _accepted(encode, prompt.inputs(CPU)) for prompt in new}, pixels):
+                output = encode(**_stacked(list(alike.values()), device), return_dict=True)
+                for place, prompt in enumerate(alike):
+                    features[prompt][modality] = _share(output, place, len(alike))
+    for prompt in features if frozen else ():
+        prompt.features = features[prompt]
+    parts = {modality: [features[one][modality] for one in prompts if modality in features[one]] for modality in PIXELS}
+    return {modality: _join(outputs) for modality, outputs in parts.items() if outputs}
 
 
-def _encode(backbone: Any, prompt: Prompt, device: torch.device) -> dict[str, Any]:
-    features = {}
-    for modality, pixels in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-        if pixels in prompt.media:
-            encode = getattr(backbone, f"get_{modality}_features")
-            features[modality] = _join([encode(**_accepted(encode, prompt.inputs(device)), return_dict=True)])
-    return features
+def _batches(inputs: dict[Prompt, dict[str, Any]], pixels: str) -> list[dict[Prompt, dict[str, Any]]]:
+    """Inputs that differ in nothing but the pixels' values, such as an env's frames, share a call of the tower."""
+    batches: dict[Any, dict[Prompt, dict[str, Any]]] = {}
+    for prompt, own in inputs.items():
+        key: Any = prompt
+        if all(isinstance(value, Tensor) and value.ndim for value in own.values()):
+            key = tuple((name, one.shape, name == pixels or one.numpy().tobytes()) for name, one in own.items())
+        batches.setdefault(key, {})[prompt] = own
+    return list(batches.values())
+
+
+def _stacked(inputs: Sequence[dict[str, Any]], device: torch.device) -> dict[str, Any]:
+    joined = inputs[0] if len(inputs) == 1 else {name: torch.cat([one[name] for one in inputs]) for name in inputs[0]}
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in joined.items()}
+
+
+def _share(output: Any, place: int, count: int) -> Any:
+    """One of `count` equal parts of an encoder's output."""
+
+    def part(images: Any) -> Any:
+        if len(images) % count:
+            raise UserError("The vision tower's output does not have one part per image. Set adapter.packing=false.")
+        return images[place * len(images) // count : (place + 1) * len(images) // count]
+
+    fields = {"pooler_output": part(output.pooler_output)}
+    if getattr(output, "deepstack_features", None) is not None:
+        fields["deepstack_features"] = list(map(part, output.deepstack_features))
+    return type(output)(last_hidden_state=None, **fields)
 
 
 def _join(outputs: Sequence[Any]) -> Any:
