@@ -1,5 +1,6 @@
 """The interface between a model and everything else."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -172,9 +173,11 @@ class ModelAdapter(ABC):
     def export(self, model: nn.Module, path: Path) -> None:
         """Write the model, whole, on the CPU and with LoRA merged, into the folder `path`."""
         safetensors.torch.save_model(model, str(path / "model.safetensors"))
+        (path / "fitted.json").write_text(json.dumps(self.fitted), encoding="utf-8")
 
     def load_export(self, path: Path) -> nn.Module:
         """The inverse of `export`. `init=` starts from it."""
+        self.fitted = self.fitted or json.loads((path / "fitted.json").read_text(encoding="utf-8"))
         model = self.create_model()
         safetensors.torch.load_model(model, path / "model.safetensors")
         return model
