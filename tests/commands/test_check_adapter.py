@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import broken
 from tests.support.robots import HEADS, RAIL
-from tests.support.runs import TOYS, _in_process, command, refusal
+from tests.support.runs import TOYS, in_process, command, refusal
 from vla_rl import UserError, check_adapter
 
 CHECKS = ["rescoring", "cut", "learning", "export", "ranks"]
@@ -72,7 +72,7 @@ def test_the_adapters_that_were_broken_pass_when_whole(adapter, tasks):
 
 
 def test_the_command_prints_every_verdict_and_fails():
-    code, out, err = _in_process("check-adapter", f"adapter={broken.__file__}:Forgetful", DIGITS)
+    code, out, err = in_process("check-adapter", f"adapter={broken.__file__}:Forgetful", DIGITS)
     result = json.loads(out)
     assert code == 2 and "1 of 5 checks failed" in err and not result["passed"]
     assert [name for name, check in result["checks"].items() if not check["passed"]] == ["export"]

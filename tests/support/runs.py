@@ -24,7 +24,7 @@ DIGITS = [f"adapter={TOYS}:Unmask", f"data={TOYS}:Digits", "rollout.groups=3", "
 STEADY = "optim.eps=1e-4"
 
 
-def _in_process(*arguments):
+def in_process(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         code = main(list(map(str, arguments)))
@@ -33,7 +33,7 @@ def _in_process(*arguments):
 
 def command(*arguments, ranks=1):
     """The objects that a successful command prints."""
-    outcomes = [_in_process(*arguments)] if ranks == 1 else launch(ranks, *arguments)
+    outcomes = [in_process(*arguments)] if ranks == 1 else launch(ranks, *arguments)
     assert [code for code, _, _ in outcomes] == [0] * ranks, "\n".join(err for _, _, err in outcomes)
     return [json.loads(line) for _, out, _ in outcomes for line in out.splitlines()]
 
@@ -41,7 +41,7 @@ def command(*arguments, ranks=1):
 def refusal(*arguments, ranks=1):
     """The one message with which every rank exits with code 2."""
     messages = set()
-    for code, out, err in [_in_process(*arguments)] if ranks == 1 else launch(ranks, *arguments):
+    for code, out, err in [in_process(*arguments)] if ranks == 1 else launch(ranks, *arguments):
         assert (code, out) == (2, ""), err
         assert "Traceback" not in err
         (message,) = [line for line in err.splitlines() if line.startswith("error: ")]
