@@ -11,7 +11,7 @@ def example(page, path):
 
 
 def test_the_adapter_in_the_manual_trains(tmp_path):
-    adapter = f"adapter={example('adapters.md', tmp_path / 'digit.py')}:Digit"
+    adapter = f"adapter={example('extending.md', tmp_path / 'digit.py')}:Digit"
     metrics = rows(train(tmp_path / "run", adapter, "data=count", "steps=5"))
     assert max(row["logprob_gap"] for row in metrics) < 1e-4 < max(row["grad_norm"] for row in metrics)
 
