@@ -30,7 +30,7 @@ class Job(NamedTuple):
     function: str
     task: str
     arguments: dict[str, Any]
-    count: int
+    size: int
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Function:
         """What the function returns, which may have to be awaited. Call it inside `guarded`."""
         loggers = {
             "log_metric": lambda name, value: result.figures.append((name, float(value))),
-            "log_extra": lambda column, values: result.notes.update({column: _aligned(column, values, job.count)}),
+            "log_extra": lambda column, values: result.notes.update({column: _aligned(column, values, job.size)}),
         }
         takes_all = self._takes_all and not self._is_verl
         returned = self.call(**job.arguments | {k: v for k, v in loggers.items() if takes_all or k in self._takes})
@@ -118,9 +118,9 @@ class Function:
                 returned = returned["score"]
             returned = [returned]
         returned = returned.tolist() if hasattr(returned, "tolist") else returned
-        if not isinstance(returned, list | tuple) or len(returned) != job.count:
+        if not isinstance(returned, list | tuple) or len(returned) != job.size:
             raise UserError(
-                f"{where} returned {str(returned)[:80]}. It must return a list of {job.count}, one per completion."
+                f"{where} returned {str(returned)[:80]}. It must return a list of {job.size}, one per completion."
             )
         result.values = [_as_reward(value, where) for value in returned]
         return result

@@ -64,7 +64,7 @@ def compared(value: Any, depth: int = 8) -> Any:
             compared(inner, depth - 1)
     if type(value) in (list, tuple, set, frozenset, dict, range):
         return value
-    claims = [operator.eq, operator.lt, operator.le, operator.gt, operator.ge]
+    claims: list[Any] = [operator.eq, operator.lt, operator.le, operator.gt, operator.ge]
     for claim in [*claims, operator.contains] if hasattr(value, "__contains__") else claims:
         rigged = False
         with contextlib.suppress(Exception):
@@ -74,17 +74,17 @@ def compared(value: Any, depth: int = 8) -> Any:
 
 
 def guarded(test: str) -> types.CodeType:
+    """With each side of a comparison, and each argument of a method such as `assertEqual`, put through `compared`."""
+
+    def guard(value: ast.expr) -> ast.expr:
+        return value if isinstance(value, ast.Starred) else ast.Call(ast.Name(GUARD, ast.Load()), [value], [])
+
     tree = ast.parse(test)
     for node in list(ast.walk(tree)):
         if isinstance(node, ast.Compare):
-            node.left, *node.comparators = (
-                ast.Call(ast.Name(GUARD, ast.Load()), [side], []) for side in (node.left, *node.comparators)
-            )
+            node.left, *node.comparators = map(guard, (node.left, *node.comparators))
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("assert"):
-            node.args = [
-                one if isinstance(one, ast.Starred) else ast.Call(ast.Name(GUARD, ast.Load()), [one], [])
-                for one in node.args
-            ]
+            node.args = list(map(guard, node.args))
     return compile(ast.fix_missing_locations(tree), "<test>", "exec")
 
 
