@@ -16,10 +16,9 @@ grpo:
   env:
     max_steps: 30
     tasks: [push, reach, door-open, push, reach, push, drawer-open, reach, push, reach, push, window-open]
-  steps: 150
+  steps: 270
   rollout.groups: 12
-  trainer: {epochs: 4, minibatches: 2}
-  optim.decay_steps: 170
+  optim.decay_steps: 300
   log.samples: 1
 validate:
   env: *five
@@ -29,8 +28,9 @@ validate:
 action_tokens:
   # Wide labels leave the policy room to explore.
   sft: {adapter.bins: 11, adapter.soft_labels: 0.18}
-  grpo: {optim.lr: 5e-4}
+  # With more updates a step, the entropy falls before push is found.
+  grpo: {optim.lr: 5e-4, trainer: {epochs: 4, minibatches: 2}}
 flow:
   # With more steps, most of an action's noise comes from early ones, whose log-probs say little about it.
-  sft: {adapter.denoising_steps: 2, adapter.noise: 0.5}
-  grpo: {optim.lr: 6e-4}
+  sft: {adapter.denoising_steps: 2, adapter.noise: 0.45}
+  grpo: {optim.lr: 6e-4, trainer: {epochs: 8, minibatches: 3}}
