@@ -1,5 +1,6 @@
 """Each file in examples/ does what it is there to show."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,16 @@ def test_the_custom_data_backend_teaches_its_folders(model, tmp_path):
     before, after = rows(train(tmp_path / "run", *data, f"data.root={tmp_path}", *settings), "validation")
     assert (after["count"], before["reward"], after["reward"]) == (2, 0, 1)
     assert "no folders" in refusal("validate", *data, f"data.root={tmp_path}/hot")
+
+
+def test_the_small_vlm_goes_through_the_grid_s_recipes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXAMPLES / "small_vlm.py")["save"]("runs/small-vlm")
+    command("record", "env=grid", "env.pixels=28", "record.episodes=8", "output=runs/grid-demos")
+    command("train", "config=grid_sft", "steps=12", "batch_size=2", "optim.warmup_steps=0")
+    command("train", "config=grid", "steps=1", "rollout.groups=1", "validation.count=2")
+    losses, (metrics,) = [row["loss"] for row in rows(Path("runs/grid_sft"))], rows(Path("runs/grid"))
+    assert losses[-1] < losses[0] - 1 and metrics["length/max"] > 2 and metrics["logprob_gap"] < 1e-4
 
 
 @pytest.fixture

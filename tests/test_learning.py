@@ -1,10 +1,13 @@
 """The shipped recipes and demos, real weights and real recordings. Each takes up to 20 minutes on 2 cores."""
 
+import runpy
+
 import numpy as np
 import pytest
 
 from tests.support.robots import RAIL
 from tests.support.runs import command, rows, train
+from tests.test_examples import EXAMPLES
 
 pytestmark = pytest.mark.learning
 
@@ -16,6 +19,16 @@ def test_a_recipe_raises_held_out_reward(tmp_path, recipe, gain):
     assert all(row["count"] >= 100 for row in rows(tmp_path, "validation"))
     assert result["after"] >= result["before"] + gain
     assert max(row["logprob_gap"] for row in rows(tmp_path)) < 1e-3
+
+
+def test_a_small_vlm_learns_the_grid_by_sight(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXAMPLES / "small_vlm.py")["save"]("runs/small-vlm")
+    command("record", "env=grid", "env.pixels=28", "record.episodes=100", "output=runs/grid-demos")
+    command("train", "config=grid_sft")
+    (result,) = command("train", "config=grid")
+    print(result)
+    assert result["after"] >= result["before"] + 0.3
 
 
 @pytest.mark.parametrize("adapter", ["action_tokens", "flow"])

@@ -21,10 +21,13 @@ def test_qwen_needs_no_other_argument():
 
 
 @pytest.mark.parametrize("name", recipes())
-def test_every_recipe_loads(name):
+def test_every_recipe_loads(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (sft := tmp_path / "runs" / "grid_sft").mkdir(parents=True)
+    (sft / "config.yaml").write_text(to_yaml(load_config(["config=grid_sft"])))
     config = load_config([f"config={name}"])
     check_training(config)
-    assert config.validation.every and config.reward
+    assert config.trainer.name == "sft" or (config.validation.every and (config.reward or config.env.name))
 
 
 def test_arguments_beat_the_file_which_beats_the_preset(tmp_path):
