@@ -112,7 +112,7 @@ class DiffusionLMAdapter(TextAdapter):
 
     def create_model(self) -> nn.Module:
         self.mask_id  # noqa: B018
-        model = super().create_model()
+        model: Any = super().create_model()
         if model.get_output_embeddings() is None:
             raise UserError(f"adapter.model={self.config.model} has no output embeddings, which is not supported.")
         self.first_position = models.first_position(model)

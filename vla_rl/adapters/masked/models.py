@@ -36,5 +36,5 @@ def layer_classes(model: Any) -> set[type[nn.Module]]:
     count = getattr(model.config, "num_hidden_layers", None)
     lists = [one for one in model.modules() if isinstance(one, nn.ModuleList) and len(one) == count]
     # XLM has a list for each part of a layer. Its attention always fills a cache, so it cannot be recomputed.
-    largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=[])
-    return {type(layer) for layer in largest}
+    lists.sort(key=lambda one: sum(weight.numel() for weight in one.parameters()))
+    return {type(layer) for layer in lists[-1]} if lists else set()
