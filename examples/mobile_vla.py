@@ -121,7 +121,7 @@ class MobileVLA(VLMAdapter):
 
 
 class Corridor(DataBackend):
-    """Made-up scenes in the dark. Only the depth shows a wall ahead, and only the cloud shows on which side the goal is."""
+    """Made-up scenes in the dark. Only the depth shows a wall ahead, and only the cloud the side of the goal."""
 
     default_reward = "reason_then_act"
 

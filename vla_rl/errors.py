@@ -2,7 +2,8 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -34,6 +35,12 @@ def describe(error: BaseException) -> str:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
+
+
+def commonest(failures: Sequence[str]) -> str:
+    """One with the most frequent cause. Each is a task's name, a colon and a cause."""
+    causes = Counter(failure.partition(": ")[2] for failure in failures)
+    return max(sorted(failures), key=lambda failure: causes[failure.partition(": ")[2]])
 
 
 @contextmanager

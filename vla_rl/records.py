@@ -50,6 +50,13 @@ class Reply(str):
     """Checked against the tools that the observation offered."""
     tool_error: str | None = None
     """What is wrong with its tool calls. If anything is, `tool_calls` is empty."""
+    before_calls: str | None = None
+    """Set if the text itself spells the calls."""
+
+    @property
+    def prose(self) -> str:
+        """The text without the calls: a message's content, next to its `tool_calls`."""
+        return "".join(self) if self.before_calls is None else self.before_calls
 
     @classmethod
     def calling(cls, *calls: ToolCall, text: str = "") -> Reply:

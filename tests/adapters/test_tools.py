@@ -1,12 +1,17 @@
 """Tool calls are written and read in the form that the chat template gives them."""
 
 import pytest
+import torch
 
 from tests.adapters.test_turns import with_template
 from tests.support import tiny
 from tests.support.runs import command, policy_for, rows, train, write_rows
-from vla_rl import Observation, Reply, ToolCall, UserError
+from vla_rl import Decision, Observation, Reply, Sampling, ToolCall, UserError
+from vla_rl.commands.assembly import make_data
+from vla_rl.config.loading import load_config
+from vla_rl.data_backends.trace_writer import write_trace
 from vla_rl.envs.grid import MOVE_TOOL
+from vla_rl.records import Episode, Step
 
 LEFT, UP = (ToolCall("move", {"direction": way}) for way in ("left", "up"))
 OFFER = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{{ '\\n' }}{% endif %}"
@@ -97,6 +102,62 @@ def test_a_sampled_call_returns_once_and_as_it_was_written(adapter_with, form):
 def test_a_malformed_call_is_named_and_never_guessed(model, call, reason):
     reply = read(policy_for(*model("llama")).adapter, f"{FORMS['none'][1]}<tool_call>{call}</tool_call>")
     assert reply.tool_calls == () and reason in reply.tool_error
+
+
+def test_a_call_that_is_only_thought_of_is_not_made(adapter_with):
+    adapter, call = adapter_with(FORMS["tagged"][0]), FORMS["tagged"][1]
+    reply = read(adapter, f"<think>A <call>? Or {call.replace('left', 'up')}?</think>So: {call}")
+    assert reply.tool_calls == (LEFT,) and reply.prose.endswith("</think>So:")
+    assert read(adapter, f"<think>Perhaps {call}").tool_calls == ()
+
+
+@pytest.mark.parametrize("otherwise", ["", "{{ raise_exception('Who asked?') }}"])
+def test_a_template_that_looks_back_at_a_call_gets_it(adapter_with, otherwise):
+    unasked = "message.role == 'tool' and not loop.previtem.tool_calls"
+    text = FORMS["tagged"][0].replace(
+        "{{ message.content }}", f"{{% if {unasked} %}}{otherwise}{{% else %}}X{{% endif %}}"
+    )
+    adapter, seen = adapter_with(text.replace("X{% endif", "{{ message.content }}{% endif")), asked()
+    for result in ("first result", "second result"):
+        seen = seen.answered(read(adapter, "So. " + FORMS["tagged"][1])).then(result, role="tool")
+    text = adapter.tokenizer.decode(adapter.encode(seen).ids)
+    assert text.count(" result") == text.count("So.") == text.count(FORMS["tagged"][1]) == 2
+
+
+def test_a_template_that_lists_tools_but_writes_no_calls_gets_them_spelled_out(adapter_with):
+    adapter = adapter_with(OFFER + tiny.TEMPLATE)
+    taught = adapter.reply_ids(adapter.encode(asked()), Reply.calling(LEFT))
+    assert adapter.tokenizer.decode(taught) == FORMS["none"][1] + "<|im_end|>"
+
+
+def test_tools_fit_a_template_in_which_user_and_assistant_must_take_turns(adapter_with):
+    strict = "{% if message.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Take turns') }}{% endif %}"
+    adapter = adapter_with(tiny.TEMPLATE.replace("in messages %}", "in messages %}" + strict))
+    seen = asked().answered(Reply.calling(LEFT, UP)).then("one", role="tool").then("two", role="tool").then("On.")
+    text = adapter.tokenizer.decode(adapter.encode(seen).ids)
+    assert text.startswith("<|im_start|>user\nTools:") and "one</tool_response>\n<tool_response>two" in text
+
+
+def test_a_template_that_drops_past_thinking_does_so_for_sampled_replies_too(adapter_with):
+    adapter = adapter_with(
+        tiny.TEMPLATE.replace("{{ message.content }}", "{{ message.content.split('</think>')[-1] }}")
+    )
+    first, text = Observation.ask("Hi"), "<think>secret</think>Hello"
+    sampled, typed = (adapter.encode(first.answered(one).then("On")).ids for one in (read(adapter, text, first), text))
+    assert sampled.tolist() == typed.tolist() and "secret" not in adapter.tokenizer.decode(sampled)
+
+
+def test_a_recorded_call_is_taught_once_and_replayed_as_it_was_drawn(adapter_with, tmp_path):
+    adapter, written = adapter_with(FORMS["tagged"][0]), "So." + FORMS["tagged"][1]
+    reply = read(adapter, written)
+    decision = Decision(None, reply, len(reply.token_ids), -torch.ones(len(reply.token_ids)))
+    for reward in (0, 1):
+        write_trace(tmp_path, Episode([decision], reward, steps=[Step(asked(), reply, reward)]), 0)
+    for backend in ("prompts", "traces"):
+        config = load_config(["adapter=vlm", f"data={backend}", f"data.path={tmp_path}/episodes.jsonl"])
+        ((seen, action),) = make_data(config).training()[0].demonstrations
+        replayed = adapter.replay(adapter.encode(seen), action, Sampling())
+        assert (replayed.action.token_ids, replayed.action.tool_calls) == (reply.token_ids, (LEFT,))
 
 
 def test_a_form_that_cannot_be_read_is_refused(adapter_with):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import broken
 from tests.support.robots import HEADS, RAIL
-from tests.support.runs import TOYS, in_process, command, refusal
+from tests.support.runs import TOYS, command, in_process, refusal
 from vla_rl import UserError, check_adapter
 
 CHECKS = ["rescoring", "cut", "learning", "export", "ranks"]
@@ -53,6 +53,8 @@ def test_pi0_passes(pi0_folder):
         (broken.FrozenByMistake, "learning", "get no gradient"),
         (broken.WrongAction, "learning", "not the choice"),
         (broken.AlwaysGreedy, "learning", "likeliest choice"),
+        (broken.ColdDraw, "learning", "at temperature 0.25"),
+        (broken.Drifting, "learning", "do not follow"),
         (broken.Mirrored, "learning", "not the choice"),
         (broken.Forgetful, "export", "leaves out"),
         (broken.OneSeed, "ranks", "one at a time"),

@@ -60,3 +60,28 @@ def test_an_env_that_raises_is_counted_and_stops_the_run_if_it_mostly_does(model
     assert all(row["unscored_share"] == row["failed"] / 16 for row in rows(tmp_path))
     last = log.splitlines()[-1]
     assert code == 0 if walls == 1 else code == 2 and "Most samples failed" in last and "the floor gave way" in last
+
+
+@pytest.mark.parametrize("arguments", [["validate", "validation.count=8"], ["train", "steps=1", "output={}"]])
+def test_a_short_run_or_a_validation_that_mostly_fails_says_so(model, tmp_path, arguments):
+    env = [f"env={__file__}:Brittle", "env.walls=8", "env.pixels=28", "rollout.max_new_tokens=1"]
+    assert "the floor gave way" in refusal(*(one.format(tmp_path) for one in arguments), *model("qwen2_5_vl"), *env)
+
+
+def test_an_episode_that_outgrows_the_context_is_lost_and_not_left_out(model):
+    env = ["env=grid", "env.pixels=28", "rollout.max_new_tokens=1", "validation.count=4", "validation.show=0"]
+    (result,) = command("validate", *model("qwen2_5_vl"), *env, "adapter.max_prompt_tokens=200")
+    assert (result["success"], result["failed"], result["truncated_share"]) == (0, 0, 1)
+    assert 1 < result["length/max"] < 8
+
+
+class InPlace(Grid):
+    def step(self, action):
+        before, moved = self._seen, super().step(action)
+        before.messages[:], before.images[:], self._seen = self._seen.messages, self._seen.images, before
+        assert action.tool_calls == ()
+        return moved._replace(observation=before)
+
+
+def test_an_env_may_add_to_its_own_lists_and_always_gets_a_reply(tmp_path):
+    assert command("record", f"env={__file__}:InPlace", "record.episodes=2", f"output={tmp_path}")[0]["episodes"] == 2

@@ -30,6 +30,17 @@ def run(texts, name="code", seconds=60, **columns):
     return rewards_of(name, group_of(texts, **columns), workers=0, unsafe_code=True, code_seconds=seconds)
 
 
+def test_a_bare_unittest_main_fails_no_right_program():
+    tests = UNITTEST.replace('if __name__ == "__main__":\n    ', "")
+    assert run([fenced(RIGHT), fenced(WRONG)], tests=tests) == [1, 0]
+
+
+@pytest.mark.parametrize("head", ["@pytest.mark.parametrize('a', [1])\ndef test_it(a)", "async def test_it()"])
+def test_a_test_that_would_never_run_is_refused(head):
+    with pytest.raises(UserError, match="test_it is async or takes arguments"):
+        run([fenced(WRONG)], tests=[ASSERTS[0], f"import pytest\n{head}:\n    assert add(1, 2) == 3"])
+
+
 def test_code_wants_every_test_and_code_share_counts_them():
     texts = [fenced(RIGHT), fenced(WRONG), "I cannot.", ""]
     assert run(texts, tests=ASSERTS) == [1, 0, 0, 0]

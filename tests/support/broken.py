@@ -89,6 +89,25 @@ class AlwaysGreedy(Whole):
         return super().sample(model, prompts, replace(sampling, temperature=0))
 
 
+class ColdDraw(Whole):
+    """The temperature shapes its draw, but not its log-probs."""
+
+    def sample(self, model, prompts, sampling):
+        decisions = super().sample(lambda rows: model(rows) / sampling.temperature, prompts, sampling)
+        return [replace(one, logprobs=self.forward(model, [one], slice(None)).logprobs) for one in decisions]
+
+
+class Drifting(Flow):
+    """It draws around another mean than it scores by."""
+
+    def sample(self, model, prompts, sampling):
+        honest = self.transition
+        self.transition = lambda *given: (honest(*given)[0] + 0.2, honest(*given)[1])
+        decisions = super().sample(model, prompts, sampling)
+        del self.transition
+        return [replace(one, logprobs=self.forward(model, [one], slice(None)).logprobs) for one in decisions]
+
+
 class Mirrored(Flow):
     """Its log-probs are those of the opposite noise."""
 

@@ -100,6 +100,15 @@ def test_traces_that_teach_nothing_are_named_and_counted(model, tmp_path):
         assert re.search(rf"line {line}\b.*({reason})", log)
 
 
+def test_malformed_calls_in_traces_are_counted(model, tmp_path):
+    calls = [{"name": "go"}, {"name": "fly"}, {"name": "go", "arguments": "{oops"}]
+    traces = [trace(1, n, "", tool_calls=[call]) for n, call in enumerate(calls)] + [trace(1, 0, "<tool_call>{oops")]
+    path = write_rows(tmp_path / "traces.jsonl", [row | {"tools": [{"name": "go"}]} for row in traces])
+    settings = ["data=traces", f"data.path={path}", "steps=1", "rollout.groups=1"]
+    (metrics,) = rows(train(tmp_path / "run", *model("llama"), *settings))
+    assert (metrics["tool_calls"], metrics["malformed_tool_calls"], metrics["skipped_traces"]) == (1, 2, 1)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -171,6 +171,8 @@ class TextAdapter(ModelAdapter):
         ids = self.reply_ids(prompt, action)
         if (self.vocabulary.bias[TEXT, ids] == IMPOSSIBLE).any():
             raise UserError("a reply holds a token that the policy never writes, such as an image's or a mask.")
+        if prompt.rendering.seen.tools:  # So that malformed calls are counted.
+            action = self.chat.read(prompt, ids.tolist(), int(ids[-1]) in self.vocabulary.stop)
         return Decision(prompt, action, len(ids), data=Tokens(ids, torch.full_like(ids, TEXT), sampling.temperature))
 
     # Export

@@ -15,6 +15,10 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 KINDS = ("image", "video")
 
 
+class MalformedCall(UserError):
+    """An entry of `tool_calls` that no template could write."""
+
+
 @dataclass
 class Conversation:
     """Messages whose content is a list of parts. An image or video part holds its `source`, not yet decoded."""
@@ -144,7 +148,7 @@ def _tool_calls(calls: Any) -> list[dict[str, Any]]:
             for call in (json.loads(calls) if isinstance(calls, str) else calls)
         ]
     except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(
+        raise MalformedCall(
             f"a tool call needs a name and a JSON object of arguments, not {str(calls)[:120]}. To keep a malformed one "
             "as it was sampled, write it in the message's content."
         ) from error

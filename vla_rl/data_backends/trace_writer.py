@@ -9,7 +9,7 @@ from typing import Any
 from PIL.Image import Image
 
 from vla_rl.errors import UserError
-from vla_rl.records import Episode, Message, message_parts
+from vla_rl.records import Episode, Message, Reply, message_parts
 
 FILE = "episodes.jsonl"
 
@@ -40,7 +40,12 @@ def write_trace(folder: Path, episode: Episode, group: int) -> None:
 
 
 def _as_json(message: Message) -> dict[str, Any]:
-    return {**message, "content": [dict(part) for part in message_parts(message)]}
+    """Calls are written once, as `tool_calls`."""
+    parts = [dict(part) for part in message_parts(message)]
+    for part in parts if message.get("tool_calls") else ():
+        if isinstance(part.get("text"), Reply):
+            part["text"] = part["text"].prose
+    return {**message, "content": parts}
 
 
 def _save(folder: Path, image: Image) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vla_rl.config.schema import setting
 from vla_rl.data_backends.base import DataBackend, LazyTasks
-from vla_rl.data_backends.conversation import Conversation, reply_of, up_to
+from vla_rl.data_backends.conversation import Conversation, MalformedCall, reply_of, up_to
 from vla_rl.data_backends.rows import RowConfig, held_out_indices, read_conversation, read_parts
 from vla_rl.data_backends.tables import Table
 from vla_rl.errors import UserError, blaming
@@ -68,8 +68,12 @@ class TraceData(DataBackend):
         groups: dict[str, list[_Row]] = {}
         faults = []
         for name, values in table.rows:
-            with blaming(name):
-                group, row = self._row(name, {key: one for key, one in values.items() if one is not None}, table.folder)
+            try:
+                with blaming(name):
+                    group, row = self._row(name, {k: v for k, v in values.items() if v is not None}, table.folder)
+            except MalformedCall as error:
+                faults.append(str(error).removesuffix("."))
+                continue
             if row.turns and not math.isnan(row.reward):
                 groups.setdefault(group, []).append(row)
             else:
@@ -148,4 +152,6 @@ def _take_sampled(message: dict[str, Any]) -> list[float] | None:
     numbers = [_number("a log-prob", one) for one in logprobs] if isinstance(logprobs, list) else [math.nan]
     if not all(number <= MAX_LOGPROB for number in numbers):
         raise UserError(f"logprobs must be a list of numbers up to 0, one per token, not {str(logprobs)[:80]}.")
+    if ids and len(ids) != len(numbers):
+        raise UserError(f"a message has {len(ids)} token_ids, but {len(numbers)} logprobs.")
     return numbers

@@ -16,7 +16,7 @@ from vla_rl.envs.base import Env
 from vla_rl.envs.pictures import as_image
 from vla_rl.errors import UserError, describe
 from vla_rl.plugins import load_plugin
-from vla_rl.records import Action, Episode, Observation, Robot, Step
+from vla_rl.records import Action, Episode, Observation, Reply, Robot, Step
 
 log = logging.getLogger(__name__)
 
@@ -144,6 +144,7 @@ class Seat:
     def _chunk(self, action: Action) -> Sequence[Action]:
         limits = self.env.action_limits
         if limits is None:
+            action = Reply(action) if type(action) is str else action
             return list(action) if isinstance(action, np.ndarray) and action.ndim == 2 else [action]
         if isinstance(action, str):
             raise UserError(f"env={self._config.name} takes arrays, not text. Use adapter=action_tokens or flow.")
@@ -155,7 +156,7 @@ class Seat:
         return list(np.clip(chunk, *limits).astype(np.float32))
 
     def _look(self, seen: Observation) -> Observation:
-        """A copy, since simulators write to their arrays, with the robot's name."""
+        """A copy, since envs write to their arrays and lists, with the robot's name."""
         if not isinstance(seen, Observation):
             raise UserError(f"env={self._config.name} must give a vla_rl.Observation, not {type(seen).__name__}.")
         state = None if seen.state is None else np.array(seen.state)
@@ -163,7 +164,8 @@ class Seat:
             raise ValueError(f"its state is {state.tolist()}")
         own = self.env.action_limits is not None and (self._config.name or "").rpartition(":")[2]
         images = [as_image("images", image) for image in seen.images]
-        return replace(seen, images=images, state=state, robot=self._config.robot or seen.robot or own or None)
+        robot = self._config.robot or seen.robot or own or None
+        return replace(seen, messages=list(seen.messages), images=images, state=state, robot=robot)
 
     def _picture(self, seen: Observation) -> list[Image]:
         if self._watch != "film":

@@ -101,10 +101,26 @@ def _tests(row: dict[str, Any]) -> list[Any]:
         ):
             return tests
         if all(isinstance(one, str) and _parses(one) for one in tests):
+            _refuse_unrun(tests)
             return tests
     raise UserError(
         f"{name} must be valid Python, a list of such, or a list of input and output texts: {str(tests)[:80]}"
     )
+
+
+def _refuse_unrun(tests: Sequence[str]) -> None:
+    """A test that is never called would let a wrong program pass."""
+    trees = list(map(ast.parse, tests))
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    scopes = [(tree, 0) for tree in trees] + [(node, 1) for node in nodes if isinstance(node, ast.ClassDef)]
+    for scope, implicit in scopes:
+        for one in scope.body:
+            if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef) and one.name.startswith("test"):
+                # In a class, decorators such as mock.patch supply the arguments.
+                needs = len(one.args.args) - len(one.args.defaults) > implicit and not (implicit and one.decorator_list)
+                if one.name not in used and (needs or isinstance(one, ast.AsyncFunctionDef)):
+                    raise UserError(f"its test {one.name} is async or takes arguments, so it cannot be run. Call it.")
 
 
 def _by_output(sandbox: Sandbox, program: str, cases: Sequence[dict[str, str]]) -> Iterator[bool]:

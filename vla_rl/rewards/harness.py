@@ -83,6 +83,8 @@ def guarded(test: str) -> types.CodeType:
     for node in list(ast.walk(tree)):
         if isinstance(node, ast.Compare):
             node.left, *node.comparators = map(guard, (node.left, *node.comparators))
+        elif isinstance(node, ast.Expr) and ast.unparse(node).startswith("unittest.main("):
+            node.value = ast.Constant(None)  # It would exit, and look for the classes in this script.
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("assert"):
             node.args = list(map(guard, node.args))
     return compile(ast.fix_missing_locations(tree), "<test>", "exec")

@@ -16,6 +16,7 @@ DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 # As LaTeX, "It is 7" would be a product, "A: 7" a quotient, and "2 9" a sum.
 PROSE = re.compile(r"[a-zA-Z]{3}|\b[a-zA-Z]{2},? +\w|[a-zA-Z]: |\d +\d|\n")
 WITH_UNIT = re.compile(r"(?:\\?\$)?(-?\d[\d,.]*) +[a-zA-Z]{3,}(?: [a-zA-Z ]*[a-zA-Z]{3})?")
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 ENDS_IN_LATEX = re.compile(r"(?<!\S)\S*\\[a-zA-Z]\S*$")
 SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?e[-+]?\d{1,3}")
 
@@ -44,7 +45,8 @@ def _parse(text: str, seconds: int) -> list[Any]:
     whole = final_answer(text)
     final = whole.strip().removesuffix(".")
     if with_unit := WITH_UNIT.fullmatch(final):
-        final = with_unit[1]
+        scale = SCALES.get(final.split()[1].lower())
+        final = with_unit[1] + (f"\\times 10^{{{scale}}}" if scale else "")
     if SCIENTIFIC.fullmatch(final):
         final = f"{Decimal(final):f}"
     if whole == boxed(text):

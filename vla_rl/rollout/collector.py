@@ -132,7 +132,7 @@ class Collector:
                     prompt = self.adapter.follow(last, seen) if last else self.adapter.encode(seen)
                 turns += [(actor, prompt) for actor in alike]
             except PromptTooLong as error:
-                _fail(alike, str(error))
+                (_cut_short if alike[0].last else _fail)(alike, str(error))
         return turns
 
     def _decide(self, model: nn.Module, turns: Sequence[tuple[_Actor, Any]], sampling: Sampling, seed: int) -> None:
@@ -157,6 +157,14 @@ def _fail(actors: Sequence[_Actor], reason: str) -> None:
     log.warning("Skipping %s", reason)
     for actor in actors:
         actor.observation, actor.episode.reward, actor.episode.success, actor.episode.error = None, None, None, reason
+
+
+def _cut_short(actors: Sequence[_Actor], reason: str) -> None:
+    """As by `env.max_steps`. Episodes that run long tend to be losing, so leaving them out would flatter the policy."""
+    log.warning("Ending %s", reason)
+    for actor in actors:
+        actor.observation, actor.episode.decisions[-1].truncated = None, True
+        actor.episode.notes["ended"] = reason
 
 
 def _check_decisions(adapter: ModelAdapter, decisions: Sequence[Decision], count: int) -> None:

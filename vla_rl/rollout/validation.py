@@ -10,7 +10,7 @@ from torch import nn
 from tqdm import tqdm
 
 from vla_rl.config.schema import Config
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, commonest
 from vla_rl.parallel.policy import Policy
 from vla_rl.records import Group, Sampling, Task
 from vla_rl.rollout import recorded
@@ -50,7 +50,13 @@ def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequen
         if values := [float(value) for outcome in outcomes if (value := outcome.get(name)) is not None]:
             result |= {name: statistics.fmean(values), f"{name}_interval": interval(values)}
     result |= {"count": len(outcomes), "skipped_rows": len(tasks) - len(outcomes)}
-    figures = Tally.merge(world.gather(tally))
+    tallies = world.gather(tally)
+    if 2 * len(failures := [failure for one in tallies for failure in one.failures]) > len(outcomes):
+        with world.together():
+            raise UserError(
+                f"{len(failures)} of {len(outcomes)} held-out samples failed, such as {commonest(failures)}"
+            )
+    figures = Tally.merge(tallies)
     return result | {name: value for name, value in figures.items() if name not in result}
 
 

@@ -2,11 +2,9 @@
 
 import copy
 import json
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -17,13 +15,11 @@ from torch import Tensor
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Message, Observation, Reply, ToolCall, as_in_messages, message_parts, message_text
 from vla_rl.text import tools
+from vla_rl.text.habits import QUESTION, SAID, Habits
 from vla_rl.text.tokens import Prompt, Rendering
-
-log = logging.getLogger(__name__)
 
 # Stands in for ids that must not pass through the template and the tokenizer. The model never sees it.
 SLOT = "<|vla_rl_slot|>"
-QUESTION = {"role": "user", "content": "Question"}
 
 
 class Chat:
@@ -38,6 +34,7 @@ class Chat:
         special |= {*self._tokenizer.all_special_tokens, *getattr(processor, "all_special_multimodal_tokens", ())}
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         self._lead = ""
+        self._habits = Habits(lambda messages, offered: self._write(messages, offered, False).text)
         self.end_of_turn: int | None = self._tokenizer.eos_token_id
         if self.end_of_turn is None:
             self.end_of_turn = self._tokenizer.sep_token_id
@@ -47,9 +44,7 @@ class Chat:
     def _study_template(self) -> None:
         """Learn what the template writes around an assistant's text."""
         opening = self._write([QUESTION], [], True).text
-        before, _, after = self._write([QUESTION, {"role": "assistant", "content": "@@"}], [], False).text.partition(
-            "@@"
-        )
+        before, _, after = self._write([QUESTION, SAID], [], False).text.partition("@@")
         if before.removeprefix(opening).isspace():
             self._lead = before.removeprefix(opening)
         if closing := self._special.match(after.lstrip()):
@@ -61,8 +56,8 @@ class Chat:
         """A conversation as the template writes it, by default up to the start of the assistant's reply."""
         messages, offered = seen.messages, seen.tools
         uses_tools = offered or any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
-        if uses_tools and not self._knows_tools:
-            messages, offered = tools.spelled_out(messages, offered), []
+        if uses_tools and not self._habits.knows_tools:
+            messages, offered = tools.spelled_out(messages, offered, self._habits.has_system), []
         written = self._write(messages, offered, prompt_reply)
         return replace(written, seen=Observation(images=list(seen.images), videos=list(seen.videos), tools=seen.tools))
 
@@ -98,7 +93,7 @@ class Chat:
             return list(reply.token_ids)
         if not (calls := getattr(reply, "tool_calls", ())):
             ids = self._as_text(self._lead + reply)
-        elif self._knows_tools:
+        elif self._habits.knows_tools:
             ids = self.encode(self._turn(reply, calls)).ids.tolist()
         else:
             ids = self._as_text(self._lead + tools.with_calls(reply, calls))
@@ -148,7 +143,10 @@ class Chat:
                 parts += [{"type": kind} for _ in run]
                 continue
             texts = [part["text"] for part in run]
-            if message["role"] == "assistant" and len(texts) == 1 and (ids := getattr(texts[0], "token_ids", ())):
+            ids = getattr(texts[0], "token_ids", ()) if message["role"] == "assistant" and len(texts) == 1 else ()
+            if ids and (text := self._for_the_template(texts[0], "tool_calls" in rest)) is not None:
+                parts.append({"type": kind, "text": self._escape(text, held)})
+            elif ids:
                 held.append((ids[:-1] if ids[-1] == self.end_of_turn else ids, True))
                 parts.append({"type": kind, "text": f"{SLOT}{len(held) - 1};"})
                 rest.pop("tool_calls", None)  # They are among the ids.
@@ -157,6 +155,13 @@ class Chat:
                 parts.append({"type": kind, "text": self._escape("".join(texts), held)})
         is_text = self._processor is self._tokenizer
         return {**self._escape(rest, held), "content": message_text({"content": parts}) if is_text else parts}
+
+    def _for_the_template(self, reply: Reply, has_calls: bool) -> str | None:
+        """A past reply's text, if the template must see into it. Otherwise it returns as its ids."""
+        thinks = tools.END_THINK in reply and self.templated and self._habits.drops_thinking
+        if has_calls:
+            return reply.prose if thinks or self._habits.looks_back_at_calls else None
+        return self._tokenizer.decode(reply.token_ids, skip_special_tokens=True) if thinks else None
 
     def _escape(self, value: Any, held: list[tuple[tuple[int, ...], bool]]) -> Any:
         def slot(match: re.Match[str]) -> str:
@@ -179,13 +184,6 @@ class Chat:
 
     # Tools
 
-    @cached_property
-    def _knows_tools(self) -> bool:
-        knows = tools.EXAMPLE.name in self._write([QUESTION], [tools.EXAMPLE_SCHEMA], True).text
-        if not knows:
-            log.info("The chat template has no place for tools. They go into the system message, with JSON calls.")
-        return knows
-
     def _turn(self, text: str, calls: Sequence[ToolCall]) -> Rendering:
         """What the template writes for an assistant's turn, from where a model would take over."""
         turn = {"role": "assistant", "content": str(text), "tool_calls": as_in_messages(calls)}
@@ -197,35 +195,25 @@ class Chat:
             raise UserError("The chat template writes a past tool call after another opening than it gives a new one.")
         return rest
 
-    @cached_property
-    def _call_form(self) -> tools.CallForm:
-        if not self._knows_tools:
-            return tools.TAGGED
-        asked = [QUESTION, {"role": "assistant", "content": "@@"}]
-        called = [QUESTION, {"role": "assistant", "content": "", "tool_calls": as_in_messages([tools.EXAMPLE])}]
-        plain, calling = (self._write(messages, [tools.EXAMPLE_SCHEMA], False).text for messages in (asked, called))
-        before, _, after = plain.partition("@@")
-        if form := tools.CallForm.shown_by(calling.removeprefix(before.rstrip()).removesuffix(after)):
-            return form
-        raise UserError(
-            "The chat template does not write tool calls as JSON, and the tokenizer has no response_template that "
-            "says how to read them. Add one to its tokenizer_config.json."
-        )
-
     def read(self, prompt: Prompt, ids: Sequence[int], stopped: bool) -> Reply:
         """The reply that `ids` spell, with its tool calls if the prompt offered tools."""
         body = list(ids[:-1] if stopped else ids)
         reply = Reply(self._tokenizer.decode(body, skip_special_tokens=True))
         reply.token_ids = tuple(ids)
         if offered := prompt.rendering.seen.tools:
-            form = None if getattr(self._tokenizer, "response_template", None) else self._call_form
+            form = None if getattr(self._tokenizer, "response_template", None) else self._habits.call_form
             try:
                 if form:
-                    calls = form.read(self._tokenizer.decode(body) if form.opening else reply)
+                    whole = self._tokenizer.decode(body) if form.opening else reply
+                    thought = tools.thought_in(whole, prompt.rendering.text.rstrip().endswith(tools.THINK))
+                    prose, calls = form.read(whole[len(thought) :])
+                    prose = thought + prose
                 else:
                     parsed = self._tokenizer.parse_response(list(ids), prefix=prompt.ids.tolist(), tools=offered)
                     calls = [ToolCall.of(call) for call in parsed.get("tool_calls") or ()]
+                    prose = parsed.get("content") or ""
                 reply.tool_calls = tuple(tools.checked(call, offered) for call in calls)
+                reply.before_calls = prose.rstrip() if calls else None
             except (ValueError, RecursionError) as error:
                 kind = "The tool call is not valid JSON: " * isinstance(error, json.JSONDecodeError | RecursionError)
                 reply.tool_error = kind + one_line(error)[:200]

@@ -20,6 +20,7 @@ EXAMPLE_SCHEMA = {
         },
     },
 }
+THINK, END_THINK = "<think>", "</think>"
 JSON_TYPES = {
     "string": (str,),
     "integer": (int,),
@@ -55,8 +56,8 @@ class CallForm(NamedTuple):
                     return cls(turn[: start.start()].strip(), turn[end:].strip(), keys[0], keys[1])
         return None
 
-    def read(self, text: str) -> list[ToolCall]:
-        """A malformed call raises ValueError."""
+    def read(self, text: str) -> tuple[str, list[ToolCall]]:
+        """The text before the calls, and the calls. A malformed one raises ValueError."""
         calls, rest = [], text.lstrip()
         while (self.opening in rest) if self.opening else rest.startswith("{"):
             rest = rest[rest.index(self.opening) + len(self.opening) :].lstrip()
@@ -69,10 +70,17 @@ class CallForm(NamedTuple):
                 if not isinstance(call, dict):
                     raise ValueError(f"A tool call is an object with '{self.name}' and '{self.arguments}'.")
                 calls.append(ToolCall.of({"name": call.get(self.name), "arguments": call.get(self.arguments, {})}))
-        return calls
+        return text.partition(self.opening)[0] if self.opening else "", calls
 
 
 TAGGED = CallForm("<tool_call>", "</tool_call>", "name", "arguments")
+
+
+def thought_in(text: str, begun: bool) -> str:
+    """How a reply starts while the model thinks, which the prompt may have `begun`. A call in there is not made."""
+    if END_THINK in text:
+        return "".join(text.partition(END_THINK)[:2])
+    return text if begun or text.lstrip().startswith(THINK) else ""
 
 
 def checked(call: ToolCall, offered: Sequence[dict[str, Any]]) -> ToolCall:
@@ -103,23 +111,29 @@ def with_calls(text: str, calls: Sequence[ToolCall]) -> str:
     return "\n".join([text, *written] if text else written)
 
 
-def spelled_out(messages: Sequence[Message], offered: Sequence[dict[str, Any]]) -> list[Message]:
-    """The conversation in the roles that every template has, with tools, calls and results as text."""
+def spelled_out(messages: Sequence[Message], offered: Sequence[dict[str, Any]], has_system: bool) -> list[Message]:
+    """The conversation with tools, calls and results as text, and with roles that take turns as before."""
     plain: list[Message] = []
-    for message in messages:
-        parts = message_parts(message)
+    for place, message in enumerate(messages):
+        role, parts = message["role"], message_parts(message)
         was_sampled = any(getattr(part.get("text"), "token_ids", ()) for part in parts)
-        if message["role"] == "tool":
-            before, after = ({"type": "text", "text": tag} for tag in ("<tool_response>", "</tool_response>"))
-            plain.append({"role": "user", "content": [before, *parts, after]})
+        if role == "tool":
+            role, parts = "user", [_text("<tool_response>"), *parts, _text("</tool_response>")]
         elif message.get("tool_calls") and not was_sampled:
-            calls = [ToolCall.of(call) for call in message["tool_calls"]]
-            plain.append({"role": message["role"], "content": with_calls(message_text(message), calls)})
-        else:
-            plain.append({"role": message["role"], "content": parts})
+            parts = [_text(with_calls(message_text(message), [ToolCall.of(call) for call in message["tool_calls"]]))]
+        if role == "user" and place and messages[place - 1]["role"] == "tool":
+            parts = [*plain.pop()["content"], _text("\n"), *parts]
+        plain.append({"role": role, "content": parts})
     if offered:
         lines = [message_text(plain.pop(0))] if plain and plain[0]["role"] == "system" else []
         lines += ["Tools:", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in offered)]
         lines += [f"To use one, write {with_calls('', [ToolCall('NAME', {'KEY': 'VALUE'})])}"]
-        plain.insert(0, {"role": "system", "content": "\n".join(lines)})
+        if has_system or not plain:
+            plain.insert(0, {"role": "system", "content": "\n".join(lines)})
+        else:
+            plain[0]["content"] = [_text("\n".join([*lines, "", ""])), *plain[0]["content"]]
     return plain
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}

@@ -1,13 +1,12 @@
 """Notices a run that goes on without learning, or learns the wrong thing."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, commonest
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +20,17 @@ LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 2.0}
 class Health:
     """Reads metrics that are the same on all ranks, so all reach the same verdict."""
 
-    def __init__(self, speaks: bool, dtype: torch.dtype) -> None:
+    def __init__(self, speaks: bool, dtype: torch.dtype, steps: int) -> None:
+        self._patience = max(1, min(FAILING_STEPS, steps))
         self._speaks, self._large_gap = speaks, LARGE_GAP[dtype]
         self._flat = self._unscored = self._failing = 0
 
     def check(self, metrics: dict[str, Any], failures: Sequence[str]) -> None:
         self._failing = self._failing + 1 if 2 * len(failures) > metrics.get("samples", 0) else 0
-        if self._failing >= FAILING_STEPS:
+        if self._failing >= self._patience:
             raise UserError(
                 f"Most samples failed in {self._failing} steps in a row: {len(failures)} of {metrics['samples']:.0f} "
-                f"in step {metrics['step']}, such as {_commonest(failures)}"
+                f"in step {metrics['step']}, such as {commonest(failures)}"
             )
         self._flat = self._flat + 1 if metrics.get("flat_share") == 1 else 0
         self._unscored = self._unscored + 1 if metrics.get("unscored_share") == 1 else 0
@@ -53,9 +53,3 @@ class Health:
                 "rollout.max_new_tokens. If they are all alike, raise rollout.temperature or rollout.group_size.",
                 self._flat,
             )
-
-
-def _commonest(failures: Sequence[str]) -> str:
-    """Each is a task's name, a colon and a cause."""
-    causes = Counter(failure.partition(": ")[2] for failure in failures)
-    return max(sorted(failures), key=lambda failure: causes[failure.partition(": ")[2]])

@@ -43,7 +43,7 @@ class Trainer:
         self.world = self.learner.world
 
     def run(self) -> None:
-        config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype)
+        config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype, self.config.steps)
         with self.world.together():
             if self.world.is_main:
                 self.folder.write_config(config)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ SAMPLES = 64
 MOST_STEPS = 30
 SLOPE_TOLERANCE = 0.1
 BY_CHANCE = 1e-6
+MOST_ERRORS = 6
+"""Standard errors."""
 WRONG_ACTION = (
     "A decision's action is probably not the choice that its log-probs and data are of, or sample draws from another "
     "distribution than it reports."
@@ -34,10 +37,11 @@ def a_rewarded_choice_becomes_likelier(subject: Subject) -> dict[str, float]:
     return figures
 
 
-def _sample(trial: Trial, seen: Observation, seeds: Sequence[int]) -> list[Decision]:
+def _sample(trial: Trial, seen: Observation, seeds: Sequence[int], **changes: Any) -> list[Decision]:
     """Replies have one token, whose chance a few steps can raise far enough to count."""
     adapter = trial.policy.adapter
     sampling = replace(trial.sampling, seeds=list(seeds), top_k=0, top_p=1.0, max_new_tokens=1, min_new_tokens=0)
+    sampling = replace(sampling, **changes)
     return trial.policy.infer(lambda model: adapter.sample(model, [adapter.encode(seen)] * len(seeds), sampling))
 
 
@@ -55,13 +59,54 @@ def _reward_a_reply(trial: Trial, seen: Observation, decisions: Sequence[Decisio
     if before > -1e-3:
         raise Fault("The model is certain of its reply, so there is nothing to reward. Raise rollout.temperature.")
     after = before + _ascend(trial, group, max(math.log(0.5) - before, -before / 2))
-    hits = sum(one.action == chosen.action for one in _sample(trial, seen, range(SAMPLES, 2 * SAMPLES)))
+    anew = _sample(trial, seen, range(SAMPLES, 2 * SAMPLES))
+    hits = sum(one.action == chosen.action for one in anew)
     if binom.cdf(hits, SAMPLES, min(1.0, math.exp(after))) < BY_CHANCE:
         raise Fault(
-            f"The rewarded reply {str(chosen.action)!r} now has a chance of {math.exp(after):.2g} by its log-probs, but "
+            f"The rewarded reply {str(chosen.action)!r} has a chance of {math.exp(after):.2g} by its log-probs, but "
             f"{hits} of {SAMPLES} new samples are that reply. {WRONG_ACTION}"
         )
+    _check_repeats(anew, "")
+    _check_repeats(_sample(trial, seen, range(SAMPLES), temperature=0.25), " at temperature 0.25")
     return {"before": math.exp(before), "after": math.exp(after), "share_of_new_samples": hits / SAMPLES}
+
+
+def _check_repeats(decisions: Sequence[Decision], when: str) -> None:
+    """No choice may come much more often than its log-probs say. Two choices may spell one text, so those count too."""
+    choices = Counter((str(one.action), round(float(_summed(one)), 3)) for one in decisions)
+    for (reply, logprob), count in choices.items():
+        chance = min(1.0, math.exp(logprob + 1e-3))
+        # Up to 1 / chance replies could have been the one that stands out.
+        if count > 1 and binom.sf(count - 1, len(decisions), chance) < BY_CHANCE * chance:
+            raise Fault(
+                f"The reply {reply!r} has a chance of {chance:.2g} by its log-probs{when}, but {count} of "
+                f"{len(decisions)} samples are that reply. {WRONG_ACTION}"
+            )
+
+
+def _summed(decision: Decision) -> Tensor:
+    return cast(Tensor, decision.logprobs).sum()
+
+
+def _check_balance(trial: Trial, decisions: Sequence[Decision]) -> None:
+    """If samples follow their log-probs, those log-probs have a mean slope of 0 in any direction.
+
+    Half of the samples suggest a direction, and the others are tried on it. Repeats would hide the rare ones' part.
+    """
+    if len({float(_summed(one)) for one in decisions}) < len(decisions) / 2:
+        return
+    halves = [[Group(trial.tasks[0], 0, [Episode([one], 1.0) for one in decisions[first::2]])] for first in (0, 1)]
+    gradient, slope = _gradient(trial, halves[0])
+    ends, step = [], 0.2 / slope
+    for move in (step, -2 * step):
+        _move(trial, gradient, move)
+        ends.append(trial.logprobs(halves[1]).split([one.units for one in decisions[1::2]]))
+    _move(trial, gradient, step)
+    rises = np.array([float((high - low).sum()) for high, low in zip(*ends, strict=True)])
+    if rises.mean() > MOST_ERRORS * rises.std() / math.sqrt(len(rises)):
+        raise Fault(
+            f"The samples do not follow their log-probs: one step would make all of them likelier. {WRONG_ACTION}"
+        )
 
 
 def _reward_a_direction(trial: Trial, seen: Observation, decisions: Sequence[Decision]) -> dict[str, float]:
@@ -77,6 +122,7 @@ def _reward_a_direction(trial: Trial, seen: Observation, decisions: Sequence[Dec
             f"All {SAMPLES} samples have the same action, so nothing is explored. sample probably adds no noise, or "
             "takes one seed for all. Draw sample i from sampling.seeds[i]."
         )
+    _check_balance(trial, _sample(trial, seen, range(4 * SAMPLES)))
     rewards = (before - before.mean()) / before.std() / SAMPLES
     episodes = [Episode([one], reward) for one, reward in zip(decisions, rewards.tolist(), strict=True)]
     _ascend(trial, [Group(trial.tasks[0], 0, episodes)], 0.5)
