@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import broken
+from tests.support import broken, masked
 from tests.support.robots import HEADS, RAIL
 from tests.support.runs import TOYS, command, in_process, refusal
 from vla_rl import UserError, check_adapter
@@ -29,6 +29,10 @@ def assert_passes(*settings):
 )
 def test_the_text_adapters_pass(model, name, settings):
     assert_passes(*model(name), *settings)
+
+
+def test_the_diffusion_adapter_passes(tmp_path):
+    assert_passes("adapter=diffusion_lm", f"adapter.model={masked.save('bert', tmp_path)}")
 
 
 @pytest.mark.parametrize("head", HEADS)

@@ -115,7 +115,7 @@ class Chat:
                 text = self._processor.apply_chat_template(
                     safe, tokenize=False, add_generation_prompt=prompt_reply, **options
                 )
-            except TemplateError as error:
+            except (TemplateError, TypeError) as error:
                 raise UserError(f"The model's chat template refused the messages: {one_line(error)}") from error
         elif len(safe) > 1:
             raise UserError("A conversation needs a chat template. Use an instruction-tuned model, or text prompts.")
