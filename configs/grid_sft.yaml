@@ -2,7 +2,7 @@
 adapter: {name: qwen2_5_vl, model: runs/small-vlm}
 data: {path: runs/grid-demos/episodes.jsonl}
 trainer: sft
-steps: 200
-batch_size: 12
+steps: 110
+batch_size: 24
 lora: {rank: 0}
 optim: {lr: 5e-4, warmup_steps: 30}

@@ -25,7 +25,9 @@ def save(folder, width=128):
     special = ["<|system|>", "<|user|>", "<|assistant|>", *MEDIA]
     tokenizer = tf.Qwen2Tokenizer().train_new_from_iterator(texts, 400, new_special_tokens=special, show_progress=False)
     sizes = {"size": {"shortest_edge": 28 * 28, "longest_edge": 448 * 448}}
-    images, videos = tf.Qwen2VLImageProcessor(**sizes), tf.Qwen2VLVideoProcessor(**sizes)
+    # With the white floor near 0, what stands on it is not drowned out.
+    images = tf.Qwen2VLImageProcessor(**sizes, image_mean=[0.97] * 3, image_std=[0.5] * 3)
+    videos = tf.Qwen2VLVideoProcessor(**sizes)
     names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
     config = tf.Qwen2_5_VLConfig(
         text_config={

@@ -186,7 +186,7 @@ class Chat:
 
     def _turn(self, text: str, calls: Sequence[ToolCall]) -> Rendering:
         """What the template writes for an assistant's turn, from where a model would take over."""
-        turn = {"role": "assistant", "content": str(text), "tool_calls": as_in_messages(calls)}
+        turn: Message = {"role": "assistant", "content": str(text), "tool_calls": as_in_messages(calls)}
         opening, whole = (
             self._write(messages, [tools.EXAMPLE_SCHEMA], len(messages) == 1)
             for messages in ([QUESTION], [QUESTION, turn])

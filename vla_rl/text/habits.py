@@ -11,8 +11,8 @@ from vla_rl.text import tools
 
 log = logging.getLogger(__name__)
 
-QUESTION = {"role": "user", "content": "Question"}
-SAID = {"role": "assistant", "content": "@@"}
+QUESTION: Message = {"role": "user", "content": "Question"}
+SAID: Message = {"role": "assistant", "content": "@@"}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": as_in_messages([tools.EXAMPLE])}
 
 
