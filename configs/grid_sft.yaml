@@ -1,4 +1,5 @@
-# A small VLM with random weights learns the grid from a few demonstrations. docs/agents.md has the commands.
+# A small VLM with random weights gets a brief start on the grid. docs/agents.md has the commands.
+# Longer SFT on few demonstrations learns them by heart, and GRPO gains little after it.
 adapter: {name: qwen2_5_vl, model: runs/small-vlm}
 data: {path: runs/grid-demos/episodes.jsonl}
 trainer: sft
