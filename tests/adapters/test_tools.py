@@ -160,6 +160,22 @@ def test_a_recorded_call_is_taught_once_and_replayed_as_it_was_drawn(adapter_wit
         assert (replayed.action.token_ids, replayed.action.tool_calls) == (reply.token_ids, (LEFT,))
 
 
+def test_a_tokenizer_s_response_template_reads_a_form_that_is_not_json(adapter_with):
+    adapter = adapter_with(each(f"<use {NAME}>{ARGUMENTS}</use>"))
+    calls = {"open_pattern": r"<use (?P<name>\w+)>", "close": "</use>", "repeats": True, "content": "json"}
+    fields = {
+        "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+        "tool_calls": calls | {"transform": {"name": "{name}", "arguments": "{content}"}},
+        "content": {"close": "<|im_end|>", "content": "text"},
+    }
+    adapter.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    del adapter.chat
+    reply = read(adapter, '<think>Hm</think>So<use move>{"direction": "left"}</use>')
+    assert (reply.tool_calls, reply.prose) == ((LEFT,), "<think>Hm</think>So")
+    for malformed in ("<use move>{oops</use>", "<use fly>{}</use>"):
+        assert read(adapter, malformed).tool_error
+
+
 def test_a_form_that_cannot_be_read_is_refused(adapter_with):
     with pytest.raises(UserError, match="response_template"):
         read(adapter_with(each(f"<function={NAME}>")), "<function=move>")

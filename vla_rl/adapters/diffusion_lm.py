@@ -25,7 +25,7 @@ from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Pass, Sampling, Scores
 from vla_rl.text.drafts import Chooser, Pick
 from vla_rl.text.head import score_tokens
-from vla_rl.text.tokens import Prompt, Rendering, Tokens, Vocabulary
+from vla_rl.text.tokens import Prompt, Rendering, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -124,18 +124,18 @@ class DiffusionLMAdapter(TextAdapter):
     def reserved_ids(self) -> set[int]:
         return {self.mask_id, self.tokenizer.pad_token_id} - {None}
 
+    def logits_per_place(self, model: Any) -> int:
+        """What DeBERTa calls its output embeddings is the layer before them."""
+        return self.canvas.outputs(model, torch.tensor([self.mask_id] * 8))
+
     def prepare(self, model: Any) -> None:
+        self.canvas = Canvas(self.mask_id, self.tokenizer.pad_token_id or 0, self.device)
         super().prepare(model)
         if self.mask_id in self.vocabulary.stop:
             raise UserError(f"The mask, id {self.mask_id}, also ends a reply. Set adapter.mask_id to another token.")
-        self.canvas = Canvas(self.mask_id, self.tokenizer.pad_token_id or 0, self.device)
         text = torch.tensor(self.tokenizer.encode("Paris is the capital of France.", add_special_tokens=False))
         if not self.canvas.looks_ahead(model, text):
             raise UserError(f"adapter.model={self.config.model} cannot see later tokens. Use adapter=causal_lm.")
-        if (size := self.canvas.outputs(model, text)) != self.vocabulary.bias.shape[1]:
-            # What DeBERTa calls its output embeddings is the layer before them.
-            stop, known = self.vocabulary.stop, set(self.tokenizer.get_vocab().values())
-            self.vocabulary = Vocabulary(size, known - (self.reserved_ids() - stop), stop, self.device)
         self.canvas.try_padding(model, text, self.dtype)
         if not self.canvas.pads:
             log.info("Padding changes this model's output, so only rows of one length share a pass.")

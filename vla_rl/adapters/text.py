@@ -109,7 +109,10 @@ class TextAdapter(ModelAdapter):
         ends = [generation and generation.eos_token_id, self.tokenizer.eos_token_id, self.chat.end_of_turn]
         stop = {int(token) for end in ends if end is not None for token in np.ravel(end)}
         text = set(self.tokenizer.get_vocab().values()) - (self.reserved_ids() - stop)
-        self.vocabulary = Vocabulary(model.get_output_embeddings().weight.shape[0], text, stop, self.device)
+        self.vocabulary = Vocabulary(self.logits_per_place(model), text, stop, self.device)
+
+    def logits_per_place(self, model: Any) -> int:
+        return model.get_output_embeddings().weight.shape[0]
 
     def reserved_ids(self) -> set[int]:
         """Tokens that stand for something else, such as a picture or a mask. They are never sampled."""

@@ -212,6 +212,7 @@ class Chat:
                     parsed = self._tokenizer.parse_response(list(ids), prefix=prompt.ids.tolist(), tools=offered)
                     calls = [ToolCall.of(call) for call in parsed.get("tool_calls") or ()]
                     prose = parsed.get("content") or ""
+                    prose = prose if tools.END_THINK in prose else tools.thought_in(reply, False) + prose
                 reply.tool_calls = tuple(tools.checked(call, offered) for call in calls)
                 reply.before_calls = prose.rstrip() if calls else None
             except (ValueError, RecursionError) as error:
