@@ -132,7 +132,7 @@ def test_with_a_completion_only_the_completion_is_taught(one_row, completion):
         ({"prompt": "Hi", "picture": "0.png"}, "column 'picture'"),
         ({"prompt": "Hi", "image_path": "elsewhere/1.jpg"}, "column 'image_path'"),
         ({"prompt": "Hi", "image_url": "https://example.org/1?w=3"}, "column 'image_url'"),
-        ({"prompt": "Hi", "tools": [{"type": "function"}]}, "column 'tools'"),
+        ({"prompt": "Hi", "tools": [{"type": "function"}]}, "tools must be a list"),
         ({"prompt": "a \ud83d b"}, "half a character"),
         ({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "<think>"}]}, "ends with an"),
         ({"prompt": "Hi", "audio": "speech.flac"}, "column 'audio'"),

@@ -47,6 +47,14 @@ def test_time_is_limited_and_what_passed_before_is_kept(sandbox, endless):
     assert ran.late and ran.passed == [True, False, False]
 
 
+def test_a_program_is_late_even_if_its_parent_gets_no_time_to_end_it(sandbox, monkeypatch):
+    wait = Sandbox._wait
+    monkeypatch.setattr(
+        Sandbox, "_wait", lambda self, process, report: process.wait(60) and wait(self, process, report)
+    )
+    assert sandbox._replace(seconds=0.1).run("while True: pass").late
+
+
 def test_memory_is_limited(sandbox):
     assert error_of(sandbox, "bytes(2**27)", "bytes(2**29)") == ["none", "MemoryError"]
 

@@ -25,13 +25,14 @@ GUARD = "__compared__"
 def limit(job: dict[str, Any]) -> None:
     for kind, most in (
         (resource.RLIMIT_AS, job["memory"] if sys.platform == "linux" else resource.RLIM_INFINITY),
-        (resource.RLIMIT_CPU, math.ceil(job["seconds"]) + 1),
         (resource.RLIMIT_FSIZE, job["file_bytes"]),
         (resource.RLIMIT_NOFILE, 32),
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_NPROC, 0),
     ):
         resource.setrlimit(kind, (most, most))
+    # For when the parent is slow to end it: SIGXCPU, and a second later SIGKILL.
+    resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(job["seconds"]) + 1, math.ceil(job["seconds"]) + 2))
     if sys.platform == "linux":
         # Its parent keeps the time, and may itself be ended first.
         ctypes.CDLL(None).prctl(SIGNAL_AT_PARENTS_END, ctypes.c_ulong(KILL))

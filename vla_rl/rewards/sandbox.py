@@ -88,8 +88,7 @@ class Sandbox(NamedTuple):
                     break
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.005)
-            process.wait(self.seconds)
-            return False
+            return process.wait(self.seconds) in (-signal.SIGXCPU, 128 + signal.SIGXCPU)
         except subprocess.TimeoutExpired:
             return True
         finally:
