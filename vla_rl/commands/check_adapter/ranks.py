@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from tqdm import tqdm
 
 from vla_rl.commands.check_adapter.trial import GRADIENT_TOLERANCE, Fault, Subject, gradient_gap, same_samples
 from vla_rl.errors import UserError, describe
@@ -90,6 +92,7 @@ def _rank(arguments: Sequence[str], rank: int, store: Path, parent: Connection) 
     """Each rank works out the one-rank result for itself, so no gradient has to travel."""
     os.dup2(2, 1)  # stdout is for results.
     os.environ |= {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     logging.getLogger("vla_rl").setLevel(logging.ERROR)
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     parent.send(0.0)
