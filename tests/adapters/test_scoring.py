@@ -1,5 +1,6 @@
 """Sampled log-probs equal rescored ones, and both equal what plain transformers gives for that row alone."""
 
+import functools
 import random
 import sys
 
@@ -188,6 +189,19 @@ def test_a_group_s_prompt_and_image_are_processed_once(model, frozen, tower_pass
 def test_a_model_that_hides_its_convolutions_fails_the_trial(model, monkeypatch):
     monkeypatch.setattr("vla_rl.adapters.autoregressive.probe.obstacle_in_config", lambda model: None)
     assert not isinstance(policy_for(*model("lfm2")).adapter.path, Packed)
+
+
+def test_a_tower_whose_output_cannot_be_split_by_image_gets_plain_rows(model, monkeypatch):
+    own = transformers.LlavaModel.get_image_features
+
+    @functools.wraps(own)
+    def joined(*arguments, **options):
+        output = own(*arguments, **options)
+        output.pooler_output = [torch.cat(list(output.pooler_output))]
+        return output
+
+    monkeypatch.setattr(transformers.LlavaModel, "get_image_features", joined)
+    assert not isinstance(policy_for(*model("llava")).adapter.path, Packed)
 
 
 def test_a_reply_is_not_part_of_a_bidirectional_prefix(model, monkeypatch):

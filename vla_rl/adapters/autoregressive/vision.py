@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vla_rl.errors import UserError
+from vla_rl.adapters.autoregressive.attention import CannotPack
 from vla_rl.text.tokens import Prompt
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -58,7 +58,7 @@ def _share(output: Any, place: int, count: int) -> Any:
 
     def part(images: Any) -> Any:
         if len(images) % count:
-            raise UserError("The vision tower's output does not have one part per image. Set adapter.packing=false.")
+            raise CannotPack("its vision tower's output does not have one part per image")
         return images[place * len(images) // count : (place + 1) * len(images) // count]
 
     fields = {"pooler_output": part(output.pooler_output)}
