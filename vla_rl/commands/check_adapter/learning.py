@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -97,12 +98,8 @@ def _check_balance(trial: Trial, decisions: Sequence[Decision]) -> None:
         return
     halves = [[Group(trial.tasks[0], 0, [Episode([one], 1.0) for one in decisions[first::2]])] for first in (0, 1)]
     gradient, slope = _gradient(trial, halves[0])
-    ends, step = [], 0.2 / slope
-    for move in (step, -2 * step):
-        _move(trial, gradient, move)
-        ends.append(trial.logprobs(halves[1]).split([one.units for one in decisions[1::2]]))
-    _move(trial, gradient, step)
-    rises = np.array([float((high - low).sum()) for high, low in zip(*ends, strict=True)])
+    high, low = _both_ways(trial, gradient, 0.2 / slope, trial.logprobs, halves[1])
+    rises = np.array([float(part.sum()) for part in (high - low).split([one.units for one in decisions[1::2]])])
     if rises.mean() > MOST_ERRORS * rises.std() / math.sqrt(len(rises)):
         raise Fault(
             f"The samples do not follow their log-probs: one step would make all of them likelier. {WRONG_ACTION}"
@@ -147,6 +144,18 @@ def _move(trial: Trial, gradient: dict[str, Tensor], step: float) -> None:
         weights[name].data.add_(direction, alpha=step)
 
 
+def _both_ways(
+    trial: Trial, gradient: dict[str, Tensor], step: float, measure: Callable[..., Any], groups: Sequence[Group]
+) -> list[Any]:
+    """`measure(groups)` a step along the gradient and a step against it. The weights are then put back."""
+    ends = []
+    for move in (step, -2 * step):
+        _move(trial, gradient, move)
+        ends.append(measure(groups))
+    _move(trial, gradient, step)
+    return ends
+
+
 def _gradient(trial: Trial, groups: Sequence[Group]) -> tuple[dict[str, Tensor], float]:
     """And its squared norm, which is the slope along it."""
     gradient = trial.gradient(groups)
@@ -182,12 +191,8 @@ def _check_slope(trial: Trial, groups: Sequence[Group], gradient: dict[str, Tens
     """By central differences. Rounding spoils a short step and a kink a long one, so any of three lengths may agree."""
     ratios = []
     for rise in (0.02 * size, 0.2 * size, 0.002 * size):
-        ends = []
-        for step in (1, -2):
-            _move(trial, gradient, step * rise / slope)
-            ends.append(_value(trial, groups))
-        _move(trial, gradient, rise / slope)
-        ratios.append((ends[0] - ends[1]) / (2 * rise))
+        high, low = _both_ways(trial, gradient, rise / slope, partial(_value, trial), groups)
+        ratios.append((high - low) / (2 * rise))
         if abs(ratios[-1] - 1) < SLOPE_TOLERANCE:
             return
     raise Fault(
