@@ -3,7 +3,7 @@ adapter: {name: diffusion_lm, model: GSAI-ML/LLaDA-8B-Instruct}
 data:
   path: ankner/math-500
   val_split: test
-  instruction: '(Please put the final answer in \boxed{} tag, i.e. $\boxed{answer here}$)'
+  instruction: End with your result inside \boxed{}.
 reward: math
 steps: 125
 parallel: fsdp
