@@ -19,10 +19,11 @@ test: $(READY)
 test-learning: $(READY)
 	$(BIN)/pytest -q -s -m learning
 
+# The type that mypy infers for a mixed collection can depend on the hash seed.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	PYTHONHASHSEED=0 $(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 docs: $(READY)

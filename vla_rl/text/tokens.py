@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,10 +35,11 @@ class Rendering:
 
     def since(self, earlier: "Rendering") -> "Rendering | None":
         """What it adds to `earlier`, or None if it begins otherwise or adds nothing."""
-        olds, news = ((one.text, one.slots, one.seen.images, one.seen.videos) for one in (earlier, self))
+        olds: tuple[Any, ...] = earlier.text, earlier.slots, earlier.seen.images, earlier.seen.videos
+        news: tuple[Any, ...] = self.text, self.slots, self.seen.images, self.seen.videos
         if self.text == earlier.text or any(new[: len(old)] != old for old, new in zip(olds, news, strict=True)):
             return None
-        text, slots, images, videos = (cast(Any, new)[len(old) :] for old, new in zip(olds, news, strict=True))
+        text, slots, images, videos = (new[len(old) :] for old, new in zip(olds, news, strict=True))
         return Rendering(text, slots, replace(self.seen, images=images, videos=videos), begins=False)
 
     def plus(self, rest: "Rendering") -> "Rendering":
