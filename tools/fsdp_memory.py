@@ -40,7 +40,8 @@ def measure(arguments):
     config = assembly.configure(arguments, world)
     trainer = build_trainer(config, world, RunFolder(assembly.output_of(config)))
     started = len(readings)
-    trainer._save()
+    trainer.save()
+    trainer.saver.wait()
     print(json.dumps([max(readings[:started]), max(readings[started:])]), flush=True)
     world.close()
 

@@ -6,13 +6,15 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from vla_rl import __version__
 from vla_rl.config import reference
 from vla_rl.config.layers import read_arguments, recipes, text_of
 from vla_rl.config.schema import Config
-from vla_rl.errors import UserError, unknown
+from vla_rl.errors import Interrupted, UserError, unknown
+from vla_rl.plain import to_json
 from vla_rl.plugins import anchored, load_plugin
 
 COMMANDS = {
@@ -27,7 +29,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit code: 0, or 2 after a user's mistake."""
+    """Run a command and return its exit code: 0, 2 after a user's mistake, or 128 + a signal that stopped it."""
     command, *settings = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command == "--version":
@@ -40,19 +42,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(command, settings)
     except UserError as error:
         return _report(error)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0
 
 
-def _report(error: UserError) -> int:
-    sys.stderr.write(f"error: {error}\n")
+def _report(error: Exception) -> int:
+    sys.stderr.write(f"{error}\n" if isinstance(error, Interrupted) else f"error: {error}\n")
     sys.stderr.flush()
-    return 2
+    return 128 + error.signal if isinstance(error, Interrupted) else 2 if isinstance(error, UserError) else 1
 
 
 def _run(command: str, settings: Sequence[str]) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from vla_rl.parallel.world import World
-    from vla_rl.trainers.run_folder import to_json
+    from vla_rl.parallel.watchdog import RankLost
+    from vla_rl.parallel.world import OtherRankFailed, World
 
     world, results = World(), sys.stdout
     logger = logging.getLogger("vla_rl")
@@ -67,16 +71,30 @@ def _run(command: str, settings: Sequence[str]) -> int:
             for result in importlib.import_module(f"vla_rl.commands.{command.replace('-', '_')}").run(settings, world):
                 if world.is_main:
                     print(to_json(result), file=results, flush=True)
-    except UserError as error:
-        _report(error)
-        if world.size > 1 and error.on_all_ranks:
+    except (UserError, RankLost, OtherRankFailed) as error:
+        code = _report(error)
+        if world.size > 1 and not getattr(error, "on_all_ranks", False):
+            _abandon(code)
+        if world.size > 1:
             # torchrun ends the other ranks when the first one exits. Let each finish with its own exit code.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             world.gather(None)
             world.close()
-        return 2
+        return code
+    except BaseException as error:
+        if world.size > 1:
+            traceback.print_exception(error, limit=0 if isinstance(error, KeyboardInterrupt) else None)
+            _abandon(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+        raise
     world.close()
     return 0
+
+
+def _abandon(code: int) -> None:
+    """Leave without tidying up, which would wait for other ranks, or for threads that wait for them."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _help(settings: Sequence[str]) -> str:

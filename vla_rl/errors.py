@@ -18,6 +18,14 @@ class PromptTooLong(UserError):
     """Raised by `ModelAdapter.encode`. Training and validation skip the row and count it."""
 
 
+class Interrupted(UserError):
+    """A signal has stopped the run. Commands exit with 128 + its number, as if it had killed them."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def unknown(kind: str, name: str, valid: Iterable[str], hint: str = "") -> UserError:
     """The error for a mistyped name, with the nearest valid one and the full list."""
     names = sorted(valid)

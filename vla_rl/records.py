@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from vla_rl.plain import plain
+
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
@@ -227,6 +229,8 @@ class Sampling:
     """For validate and predict. The decisions are never scored, so any way of decoding will do."""
     continues: bool = False
     """More turns may follow, so a decision's `memory` is worth keeping."""
+    pause_after: int = 0
+    """If above 0, a reply that has gained this many units and is unfinished comes back `paused`."""
 
     @property
     def greedy(self) -> bool:
@@ -251,6 +255,12 @@ class Decision:
     """Cut off by a length limit."""
     memory: Any = None
     """What sampling the next turn can reuse, such as keys and values. It is dropped before the weights change."""
+    paused: bool = False
+    """Unfinished, and to be continued through `ModelAdapter.resume`."""
+    version: int = 0
+    """How many steps the weights that drew its first unit had been trained for. The collector sets it."""
+    reference: Tensor | None = None
+    """[units]: log-probs under the KL reference, if a sampling rank has scored them."""
 
 
 class Pass(NamedTuple):
@@ -308,6 +318,15 @@ class Group:
     """Metrics that reward functions logged."""
 
     @property
+    def decisions(self) -> list[Decision]:
+        return [decision for episode in self.episodes for decision in episode.decisions]
+
+    def portable(self) -> Group:
+        """What another rank needs to learn from it and log it. A task's columns and notes may be any object."""
+        task = Task(self.task.name, Observation.ask(self.task.observation.text), label=self.task.label)
+        return Group(task, self.draw, [replace(episode, notes=plain(episode.notes)) for episode in self.episodes])
+
+    @property
     def scored(self) -> list[float]:
         return [episode.reward for episode in self.episodes if episode.reward is not None]
 
@@ -325,6 +344,8 @@ class Batch:
     draws: list[int]
     """The `draw` of each group in the step, on all ranks, in order."""
     spare: Decision | None
-    """What this rank scores, at zero weight, while ranks with more passes finish theirs."""
+    """What this rank scores, at zero weight, under FSDP, while ranks with more passes finish theirs."""
     recorded: bool = False
     """Whether the samples are traces, which another policy than the present one drew."""
+    stale: bool = False
+    """Whether any rank may have samples from the weights of earlier steps."""

@@ -2,28 +2,28 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 
+@dataclass
 class Tally:
     """Named means, counts, peaks and times. A name may be known to only some ranks."""
 
-    def __init__(self) -> None:
-        self._totals: dict[str, float] = defaultdict(float)
-        self._weights: dict[str, float] = defaultdict(float)
-        self._peaks: dict[str, float] = {}
-        self.failures: list[str] = []
-        """Why each failed sample failed."""
+    _totals: dict[str, float] = field(default_factory=dict)
+    _weights: dict[str, float] = field(default_factory=dict)
+    _peaks: dict[str, float] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    """Why each failed sample failed."""
 
     def mean(self, name: str, total: float, count: float = 1) -> None:
         """Add `count` values whose sum is `total`."""
-        self._totals[name] += total
-        self._weights[name] += count
+        self.count(name, total)
+        self._weights[name] = self._weights.get(name, 0.0) + count
 
     def count(self, name: str, amount: float = 1) -> None:
-        self._totals[name] += amount
+        self._totals[name] = self._totals.get(name, 0.0) + float(amount)
 
     def peak(self, name: str, value: float) -> None:
         # `max` would hide a NaN or not, depending on the order.
@@ -39,16 +39,20 @@ class Tally:
         name = f"time/{phase}"
         self._peaks[name] = self._peaks.get(name, 0.0) + time.perf_counter() - start
 
+    def add(self, other: "Tally") -> None:
+        for name, total in other._totals.items():
+            self.count(name, total)
+        for name, weight in other._weights.items():
+            self._weights[name] = self._weights.get(name, 0.0) + weight
+        for name, value in other._peaks.items():
+            self.peak(name, value)
+        self.failures += other.failures
+
     @staticmethod
     def merge(tallies: Iterable["Tally"]) -> dict[str, float]:
         whole = Tally()
         for tally in tallies:
-            for name, total in tally._totals.items():
-                whole._totals[name] += total
-            for name, weight in tally._weights.items():
-                whole._weights[name] += weight
-            for name, value in tally._peaks.items():
-                whole.peak(name, value)
+            whole.add(tally)
         weights = {name: whole._weights.get(name, 1) for name in whole._totals}
         means = {name: whole._totals[name] / weight for name, weight in weights.items() if weight}
         return dict(sorted((means | whole._peaks).items()))

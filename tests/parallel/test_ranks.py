@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import subprocess
 import sys
@@ -66,7 +67,6 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_by_all(tmp_path, p
 def report_shards(arguments):
     from vla_rl.commands import assembly
     from vla_rl.commands.train import build_trainer
-    from vla_rl.parallel.policy import local
     from vla_rl.parallel.world import World
     from vla_rl.trainers.run_folder import RunFolder
 
@@ -86,8 +86,8 @@ def report_shards(arguments):
         trainer = build_trainer(config, world, RunFolder(assembly.output_of(config)))
     at_start = max(gathered)
     trainer.train_step()
-    model, tensors = trainer.weights.model, [one for one in trainer._tensors().values() if one.ndim]
-    held = sum(local(one).numel() for one in tensors) / sum(one.numel() for one in tensors)
+    model, shards = trainer.weights.model, [one for part in trainer.parts().values() for _, one in part if one.shape]
+    held = sum(one.values.numel() for one in shards) / sum(math.prod(one.shape) for one in shards)
     tied = model.lm_head.weight is model.get_input_embeddings().weight
     print(json.dumps({"tied": tied, "held": held, "layers gathered at the start": at_start}), flush=True)
     world.close()

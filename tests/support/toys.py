@@ -164,17 +164,16 @@ class KilledWhileSaving(Unmask):
     """Dies when the checkpoint of step $DIE_AT_STEP is half written."""
 
     def prepare(self, model):
-        import torch.distributed.checkpoint as dcp
+        from vla_rl.trainers import checkpoint_files
 
-        save = dcp.save
+        write = checkpoint_files.write
 
-        def dying(tensors, checkpoint_id, **options):
-            save(tensors, checkpoint_id=checkpoint_id, **options)
-            if checkpoint_id.name.endswith(f"step-{os.environ.get('DIE_AT_STEP')}"):
-                (checkpoint_id / ".metadata").unlink()
+        def dying(path, shards):
+            write(path, shards)
+            if path.parent.name.endswith(f"step-{os.environ.get('DIE_AT_STEP')}"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        dcp.save = dying
+        checkpoint_files.write = dying
 
 
 class Digits(DataBackend):

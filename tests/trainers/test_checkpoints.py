@@ -12,6 +12,7 @@ from vla_rl import Observation
 from vla_rl.commands import assembly
 from vla_rl.commands.train import build_trainer
 from vla_rl.parallel.world import World
+from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.run_folder import RunFolder
 
 KL = ["loss.kl=0.1", "loss.kl_target=0.01", "loss.kl_horizon=20", "optim.warmup_steps=2", "optim.decay_steps=8"]
@@ -41,7 +42,7 @@ def test_retention_keeps_the_newest_and_the_last_step_is_always_saved(tmp_path):
 def test_a_kill_during_a_save_loses_nothing(tmp_path, die_at):
     settings = [*DIGITS, *KL, f"adapter={TOYS}:KilledWhileSaving", "steps=6", "save.every=2", "save.keep=1"]
     (killed,) = launch(1, "train", *settings, f"output={tmp_path}/run", DIE_AT_STEP=str(die_at))
-    assert killed.code == -9 and len(rows(tmp_path / "run")) == die_at
+    assert killed.code == -9 and len(rows(tmp_path / "run")) >= die_at
     assert [name for name in saved(tmp_path / "run") if name.startswith("step")] == ["step-2"] * (die_at > 2)
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
@@ -104,7 +105,7 @@ def test_two_jobs_cannot_write_one_folder(tmp_path):
     folder = RunFolder(tmp_path)
     folder.claim(assembly.configure(DIGITS, World()))
     assert "Another job" in refusal("train", *DIGITS, f"output={tmp_path}")
-    folder.release()
+    folder.close()
 
 
 def test_a_changed_dataset_is_noticed_but_a_moved_one_is_not(tmp_path, model):
@@ -128,12 +129,12 @@ def test_a_mistyped_path_is_an_error_not_a_fresh_run(tmp_path, name, key):
 def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
     checkpoint = train(tmp_path, *DIGITS, "steps=1") / "checkpoints/step-1"
     again = ["train", *DIGITS, "steps=2", f"output={tmp_path}"]
-    shard = next(checkpoint.glob("*.distcp"))
+    shard = next(checkpoint.glob("optimizer-*"))
     shard.write_bytes(shard.read_bytes()[:500])
     assert "step-1 is damaged" in refusal(*again)
     state = json.loads((checkpoint / "state.json").read_text())
-    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 2}))
-    assert "has format 2" in refusal(*again)
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 3}))
+    assert "has format 3" in refusal(*again)
 
 
 def test_other_frozen_weights_under_the_same_name_are_noticed(tmp_path, model_folder):
@@ -153,8 +154,8 @@ def test_a_merged_lora_export_gives_the_trained_policy_s_logits(tmp_path, name):
     settings += ["trainer=sft", f"data={TOYS}:Digits", "optim.lr=1e-2", f"output={tmp_path}/run"]
     world, folder = World(), RunFolder(tmp_path / "run")
     trainer = build_trainer(assembly.configure(settings, world), world, folder)
-    trainer.run()
-    folder.release()
+    trainer.run(Interrupts())
+    folder.close()
     command("export", f"run={tmp_path}/run", "trust_code=false", f"output={tmp_path}/out")
 
     loader = transformers.AutoModelForCausalLM if name == "gpt2" else transformers.AutoModelForImageTextToText

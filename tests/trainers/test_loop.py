@@ -28,6 +28,7 @@ def test_a_flow_policy_learns_on_the_same_trainer(tmp_path):
 def test_a_run_s_folder_and_metrics_are_complete(tmp_path, model, mixed_rows):
     run = train(tmp_path, *model("llava"), *mixed_rows, "loss.kl=0.1", "rollout.groups=2", "steps=2")
     assert {path.name for path in run.iterdir()} == {
+        ".lock",
         "config.yaml",
         "metrics.jsonl",
         "samples.jsonl",
@@ -148,9 +149,10 @@ def test_several_gradients_in_a_row_that_are_not_finite_stop_the_run(tmp_path):
     assert "not finite in 3 updates in a row" in refusal("train", *settings)
 
 
-def test_an_error_while_scoring_is_raised_as_it_is(tmp_path):
-    with pytest.raises(torch.OutOfMemoryError):
-        train(tmp_path, *DIGITS, f"adapter={TOYS}:OutOfMemory")
+def test_an_error_while_scoring_never_becomes_a_value(tmp_path):
+    assert "no memory left for scoring" in refusal(
+        "train", *DIGITS, f"adapter={TOYS}:OutOfMemory", f"output={tmp_path}"
+    )
     assert not (tmp_path / "metrics.jsonl").exists()
 
 

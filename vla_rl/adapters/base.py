@@ -113,6 +113,13 @@ class ModelAdapter(ABC):
         """As `encode`, for the observation that came after `decision`: the place to reuse an episode's history."""
         return self.encode(observation)
 
+    def resume(self, decision: Decision) -> Any:
+        """A prompt from which `sample` continues a paused decision, and returns it whole, from its first unit.
+
+        An adapter that defines this must heed `sampling.pause_after`.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def sample(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
         """One decision per prompt, with the log-probs that it was drawn with. Siblings are adjacent and identical."""
@@ -133,6 +140,14 @@ class ModelAdapter(ABC):
                 else:
                     passes.append(rows)
         return [Pass(rows) for rows in passes]
+
+    def count_tokens(self, decisions: Sequence[Decision], units: slice) -> int:
+        """How many tokens a pass over these reads, for `micro_tokens` and `parallel.balance`. By default, its units."""
+        return sum(len(range(decision.units)[units]) for decision in decisions)
+
+    def count_flops(self, model: nn.Module, decisions: Sequence[Decision]) -> float | None:
+        """Of scoring these once, without gradients, for the `mfu` metric. None if it is not known."""
+        return None
 
     def shorten(self, decision: Decision, steps: int) -> Decision:
         """The episode ended after `steps` actions of this chunk. Drop the units that were not carried out."""

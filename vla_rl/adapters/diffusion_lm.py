@@ -213,6 +213,11 @@ class DiffusionLMAdapter(TextAdapter):
                     passes.append(Pass(rows, slice(start, start := start + micro_batch // len(rows))))
         return passes
 
+    def count_tokens(self, decisions: Sequence[Decision], units: slice) -> int:
+        """In RL, each position is a masked row of its own."""
+        rows = [1 if isinstance(one.data, Noised) else len(range(one.units)[units]) for one in decisions]
+        return sum(count * frame.length for count, frame in zip(rows, self._frames(decisions), strict=True))
+
     def forward(self, model: nn.Module, decisions: Sequence[Decision], units: slice) -> Scores:
         denoise, data = partial(self.canvas.logits, model, self._frames(decisions)), [one.data for one in decisions]
         if isinstance(data[0], Noised):

@@ -20,7 +20,7 @@ from vla_rl.adapters.robot.experts import Context, take
 from vla_rl.adapters.robot.flow_matching import FlowMatching, FlowMatchingConfig
 from vla_rl.config.schema import setting
 from vla_rl.errors import UserError
-from vla_rl.records import Observation, Robot
+from vla_rl.records import Decision, Observation, Robot
 from vla_rl.text import pretrained
 
 CLASSES = {"pi0": "PI0ForConditionalGeneration", "pi05": "PI05ForConditionalGeneration"}
@@ -164,6 +164,9 @@ class PI0Adapter(FlowMatching):
         ids = tokenizer.encode(opening + bos, add_special_tokens=False)
         ids += tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         return torch.tensor(ids), processor.image_processor(observation.images, return_tensors="pt")["pixel_values"]
+
+    def count_tokens(self, decisions: Sequence[Decision], units: slice) -> int:
+        return sum(len(one.inputs[0]) for one in {one.prompt for one in decisions}) + len(decisions) * self.chunk
 
     def context(self, model: Any, situations: Sequence[Situation]) -> Context:
         distinct, rows = self.distinct(situations)

@@ -16,6 +16,7 @@ from vla_rl.data_backends.conversation import Conversation
 from vla_rl.data_backends.prompts import PromptConfig
 from vla_rl.errors import UserError, blaming
 from vla_rl.parallel.world import World
+from vla_rl.plain import plain
 from vla_rl.records import Robot, Task
 from vla_rl.rollout.validation import validation_sampling
 from vla_rl.seeds import derive_seed
@@ -68,4 +69,4 @@ def _predict(
         with blaming(task.name):
             prompts.append(adapter.encode(task.observation))
     sampling = replace(validation_sampling(config), seeds=[derive_seed(config.seed, "predict", i) for i in indices])
-    return dict(zip(indices, adapter.predict(model, prompts, sampling) if prompts else [], strict=True))
+    return dict(zip(indices, plain(adapter.predict(model, prompts, sampling)) if prompts else [], strict=True))

@@ -2,25 +2,38 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+from vla_rl.adapters.base import ModelAdapter
 from vla_rl.commands import assembly
 from vla_rl.config.checks import check_rewards, check_training
 from vla_rl.config.loading import load_config
 from vla_rl.config.schema import Config
-from vla_rl.errors import UserError, blaming
+from vla_rl.data_backends.base import DataBackend
+from vla_rl.errors import Interrupted, UserError, blaming
+from vla_rl.parallel.memory import explained
 from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.teams import Teams, check_layout
+from vla_rl.parallel.watchdog import Watchdog
 from vla_rl.parallel.world import World
-from vla_rl.rollout.sources import Demonstrations, Rollouts, Traces
+from vla_rl.records import Task
+from vla_rl.rollout.collector import Collector
+from vla_rl.rollout.deliveries import Deliveries
+from vla_rl.rollout.partial import PartialRollouts
+from vla_rl.rollout.sources import Demonstrations, Rollouts, Source, Traces
 from vla_rl.rollout.validation import validate
 from vla_rl.trainers import checkpoints, weights
+from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.learner import Learner
 from vla_rl.trainers.loop import Trainer
-from vla_rl.trainers.objectives import GRPO, Supervised
+from vla_rl.trainers.objectives import GRPO, Objective, Supervised
+from vla_rl.trainers.passes import SMALLER
 from vla_rl.trainers.run_folder import RunFolder
+from vla_rl.trainers.sampler import Sampler
+from vla_rl.trainers.saver import Saver
 
 log = logging.getLogger(__name__)
 
@@ -28,35 +41,65 @@ log = logging.getLogger(__name__)
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     config = assembly.configure(arguments, world)
     folder = RunFolder(assembly.output_of(config))
-    try:
-        trainer = build_trainer(config, world, folder)
-        with closing(trainer.source.collector):
-            trainer.run()
-        del trainer  # The export needs its memory.
-        latest = checkpoints.list_checkpoints(folder.path)[-1]
+    with Watchdog(world, config.parallel.timeout), closing(folder), explained("training", SMALLER):
+        parts = prepare(config, world, folder)
+        teams = Teams(config, world)
+        with closing(parts.collector), ExitStack() as stack, teams.apart():
+            role = build_role(config, parts, teams, folder)
+            role.run(stack.enter_context(Interrupts()))
+        step, signal = world.gather((role.step, getattr(role, "signal", 0)))[0]
+        del role, parts  # The export needs their memory.
+        if step < config.steps:
+            stopped = Interrupted(f"Stopped after step {step}, which is saved. The same command continues.", signal)
+            stopped.on_all_ranks = True
+            raise stopped
         with world.together():
-            if world.is_main and not weights.is_export_of(folder.path / "model", latest):
-                weights.export(config, assembly.make_adapter(config), latest, folder.path / "model")
-    finally:
-        folder.release()
+            summaries = [_finish(config, folder)] if world.is_main else []
+    return summaries
+
+
+def _finish(config: Config, folder: RunFolder) -> dict[str, Any]:
+    latest = checkpoints.list_checkpoints(folder.path)[-1]
+    if not weights.is_export_of(folder.path / "model", latest):
+        weights.export(config, assembly.make_adapter(config), latest, folder.path / "model")
     summary: dict[str, Any] = {"run": str(folder.path), "step": checkpoints.read_state(latest)["step"]}
     scores = {row["step"]: row.get("reward", row.get("loss")) for row in folder.read("validation")}
-    return [
-        summary | {name: scores[step] for name, step in (("before", 0), ("after", summary["step"])) if step in scores}
-    ]
+    ends = {"before": 0, "after": summary["step"]}
+    return summary | {name: scores[step] for name, step in ends.items() if step in scores}
+
+
+class Parts(NamedTuple):
+    """What learners and samplers have alike."""
+
+    adapter: ModelAdapter
+    data: DataBackend
+    collector: Collector
+    held_out: Sequence[Task]
+    recorded: bool
+    start: weights.Weights
+    latest: Path | None
 
 
 def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
-    """Everything that a run needs, at its last checkpoint if it has one."""
+    """A synchronous run's, at its last checkpoint if it has one."""
+    return cast(Trainer, build_role(config, prepare(config, world, folder), Teams(config, world), folder))
+
+
+def prepare(config: Config, world: World, folder: RunFolder) -> Parts:
+    """Check the settings, claim the folder and make the model as it is before step 1."""
     sft = config.trainer.name == "sft"
     config.output = str(folder.path)
     with world.together():
         check_training(config)
+        check_layout(config, world)
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
         held_out, robots = assembly.limited(config, data, data.held_out()), assembly.robots_of(data, collector)
         recorded = not (sft or config.env.name) and bool(data.training()[0].traces)
         check_rewards(config, recorded)
+        if config.rollout.round_tokens and type(adapter).resume is ModelAdapter.resume:
+            hint = " For an env, set rollout.round_turns." if config.env.name else ""
+            raise UserError(f"adapter={config.adapter.name} cannot pause a reply. Remove rollout.round_tokens.{hint}")
         if sft:
             data.check_demonstrations()
         if config.validation.every and not held_out:
@@ -68,26 +111,57 @@ def build_trainer(config: Config, world: World, folder: RunFolder) -> Trainer:
             folder.claim(config)
             if config.init and not folder.has_progress:
                 _copy_init(config, folder.path / "init")
+    latest = checkpoints.latest_whole(folder.path, world)
     with world.together():
-        latest = next(reversed(checkpoints.list_checkpoints(folder.path)), None)
         if latest:
             _check_continuation(config, latest, data.fingerprint())
             adapter.fitted = checkpoints.read_state(latest)["fitted"]
         start = weights.Weights.start(config, adapter, folder.path, robots)
+        if latest:
+            start.check(latest)
+    collector.tick = world.progress.tick
+    return Parts(adapter, data, collector, held_out, recorded, start, latest)
 
+
+def build_role(config: Config, parts: Parts, teams: Teams, folder: RunFolder) -> Trainer | Sampler:
+    """This rank's loop, at the last checkpoint if there is one."""
+    role: Trainer | Sampler
+    if teams.samples and teams.link:
+        policy = Policy(parts.adapter, parts.start.model, teams.world)
+        role = Sampler(config, parts.start, _rollouts(config, policy, parts), teams.link)
+    else:
+        role = _trainer(config, parts, teams, folder)
+    if parts.latest:
+        role.resume(parts.latest)
+    return role
+
+
+def _rollouts(config: Config, policy: Policy, parts: Parts) -> Rollouts:
+    kind = Traces if parts.recorded else PartialRollouts if config.rollout.is_partial else Rollouts
+    return kind(config, policy, parts.collector, parts.data)
+
+
+def _trainer(config: Config, parts: Parts, teams: Teams, folder: RunFolder) -> Trainer:
+    world, adapter = teams.world, parts.adapter
     recompute = world.on_cuda if config.activation_checkpointing is None else config.activation_checkpointing
-    policy = Policy(adapter, start.model, world, config.parallel.name, recompute)
-    objective = Supervised(adapter.extract_loss) if sft else GRPO(config.loss, config.rollout.max_new_tokens)
-    source = (Demonstrations if sft else Traces if recorded else Rollouts)(config, policy, collector, data)
-    validation = partial(validate, config, policy, collector, held_out)
+    policy = Policy(adapter, parts.start.model, world, config.parallel.name, recompute)
+    source: Source
+    objective: Objective
+    if config.trainer.name == "sft":
+        objective, source = (
+            Supervised(adapter.extract_loss),
+            Demonstrations(config, policy, parts.collector, parts.data),
+        )
+    else:
+        objective = GRPO(config.loss, config.rollout.max_new_tokens)
+        source = Deliveries(config, policy, teams.link) if teams.link else _rollouts(config, policy, parts)
     with world.together():
         learner = Learner(config, policy, objective, source.is_recorded)
-    trainer = Trainer(config, start, source, learner, folder, data.fingerprint(), validation)
-    if latest:
-        trainer.resume(latest)
+    validation = partial(validate, config, policy, parts.collector, parts.held_out)
     count = sum(weight.numel() for weight in policy.trained().values())
     log.info("Training %s parameters on %d x %s in %s.", f"{count:,}", world.size, world.device.type, adapter.dtype)
-    return trainer
+    saver = Saver(folder, config.save, teams.saving)
+    return Trainer(config, parts.start, source, learner, folder, saver, parts.data.fingerprint(), validation)
 
 
 def _check_continuation(config: Config, checkpoint: Path, fingerprint: str) -> None:

@@ -30,6 +30,13 @@ def check_training(config: Config) -> None:
         ),
         "rollout.top_k=1 makes all samples of a group equal. Use 0, or 2 and more.": rollout.top_k == 1,
         "loss.kl_target needs a starting coefficient: set loss.kl above 0.": loss.kl_target and not loss.kl,
+        f"rollout.send_every={rollout.send_every} needs rollout.staleness={rollout.send_every - 1} or more.": (
+            rollout.workers and rollout.send_every > rollout.staleness + 1
+        ),
+        "rollout.round_turns is for an env. For replies, set rollout.round_tokens.": (
+            rollout.round_turns and not config.env.name
+        ),
+        "parallel.shard_size is for parallel=hsdp.": config.parallel.shard_size and config.parallel.name != "hsdp",
         "lora.targets needs lora.rank above 0.": config.lora.targets and not config.lora.rank,
         "optim.decay_steps must exceed optim.warmup_steps.": 0 < optim.decay_steps <= optim.warmup_steps,
     }
@@ -41,6 +48,8 @@ def check_training(config: Config) -> None:
 def check_rewards(config: Config, recorded: bool) -> None:
     """GRPO takes its rewards from one place. `recorded` says that the tasks are traces."""
     rollout = config.rollout
+    if rollout.has_ages and (recorded or config.trainer.name == "sft"):
+        raise UserError("SFT and traces sample nothing. Remove rollout.workers, round_tokens and round_turns.")
     if recorded and config.reward:
         raise UserError("Traces have their own rewards. Remove reward=.")
     if recorded and (rollout.top_k or rollout.top_p < 1 or rollout.min_new_tokens):

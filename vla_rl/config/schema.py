@@ -63,7 +63,15 @@ class TrainerConfig:
 
 @dataclass
 class ParallelConfig:
-    name: str = setting("ddp", "Replicate the model, or shard it with FSDP2.", choices=("ddp", "fsdp"), free=True)
+    name: str = setting(
+        "ddp",
+        "Replicate the model, shard it with FSDP2, or shard within a machine and replicate across.",
+        choices=("ddp", "fsdp", "hsdp"),
+        free=True,
+    )
+    shard_size: int | None = setting(None, "hsdp: ranks that share one copy. Unset: a machine's.", low=1, free=True)
+    balance: bool = setting(False, "Move groups between ranks, so that each scores about as many tokens.", free=True)
+    timeout: float = setting(1800.0, "Seconds without progress after which a rank ends the job.", low=2, free=True)
 
 
 @dataclass
@@ -77,7 +85,19 @@ class RolloutConfig:
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this share.", above=0, high=1)
     refills: int = setting(0, "Rounds per step in which flat groups are replaced by new ones.", low=0)
     batch: int = setting(128, "The most samples that a rank has in progress.", low=1, free=True)
-    workers: int = setting(0, "Ranks that only sample. Only 0, synchronous, is available.", choices=(0,))
+    workers: int = setting(0, "How many of the job's ranks only sample; 0 is synchronous.", low=0, free=True)
+    staleness: int = setting(1, "With workers or rounds: the most steps by which a sample's weights may lag.", low=0)
+    send_every: int = setting(1, "Steps between new weights for the workers.", low=1)
+    round_tokens: int = setting(0, "Partial rollouts: a reply pauses after this many tokens; 0 is never.", low=0)
+    round_turns: int = setting(0, "Partial rollouts: an episode pauses after this many turns; 0 is never.", low=0)
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.round_tokens or self.round_turns)
+
+    @property
+    def has_ages(self) -> bool:
+        return bool(self.workers or self.is_partial)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -103,6 +123,7 @@ class LossConfig:
     clip_low: float = setting(0.2, "The ratio is clipped below 1 - clip_low.", low=0, high=1)
     clip_high: float = setting(0.2, "The ratio is clipped above 1 + clip_high.", low=0)
     weight_cap: float = setting(5.0, "The largest weight under clip=weight.", above=0)
+    stale_cap: float = setting(2.0, "The largest importance weight of a sample from older weights.", low=1)
     reduction: str = setting(
         "sample",
         "Weigh samples equally, weigh units equally, or divide by samples x max_new_tokens.",
@@ -135,6 +156,7 @@ class RewardsConfig:
 
 @dataclass
 class OptimConfig:
+    bits: int = setting(32, "Of AdamW's moments. 8 needs torchao.", choices=(32, 8), free=True)
     lr: float | None = setting(None, "AdamW's rate. Unset: 1e-6, times 10 for SFT, times 20 for LoRA.", low=0)
     group_lr: dict[str, float] = setting({}, "Rates by parameter group, such as optim.group_lr.vision=1e-7.", low=0)
     beta1: float = setting(0.9, "AdamW's first moment decay.", low=0, high=0.999999)
@@ -150,6 +172,12 @@ class OptimConfig:
 
 
 @dataclass
+class OffloadConfig:
+    optimizer: bool = setting(False, "Keep AdamW's moments in host memory.", free=True)
+    reference: bool = setting(False, "Keep the KL reference in host memory.", free=True)
+
+
+@dataclass
 class LoraConfig:
     rank: int = setting(0, "0 trains the weights themselves.", low=0)
     alpha: float | None = setting(None, "Updates are scaled by alpha / rank. Unset: twice the rank.", above=0)
@@ -160,6 +188,7 @@ class LoraConfig:
 class SaveConfig:
     every: int = setting(50, "Steps between checkpoints. The last step is always saved.", low=0, free=True)
     keep: int = setting(2, "How many checkpoints to keep; 0 is all.", low=0, free=True)
+    background: bool = setting(True, "Write from a copy in host memory, while training goes on.", free=True)
 
 
 @dataclass
@@ -182,6 +211,10 @@ class RecordConfig:
 @dataclass
 class LogConfig:
     samples: int = setting(8, "Rollouts written to samples.jsonl per step.", low=0, free=True)
+    tensorboard: bool = setting(False, "Write the metrics to the run's tensorboard/ too.", free=True)
+    wandb: str | None = setting(None, "A Weights & Biases project to send the metrics to.", free=True)
+    profile: list[int] = setting([], "Steps to write a torch profiler trace of, into the run's profile/.", free=True)
+    peak_tflops: float | None = setting(None, "Of one device, for mfu. Unset: a known GPU's.", above=0, free=True)
 
 
 @dataclass
@@ -195,6 +228,7 @@ class Config:
     loss: LossConfig = field(default_factory=LossConfig)
     rewards: RewardsConfig = field(default_factory=RewardsConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    offload: OffloadConfig = field(default_factory=OffloadConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
@@ -209,6 +243,7 @@ class Config:
     init: str | None = setting(None, "An earlier run or checkpoint to start from. It is the KL reference too.")
     batch_size: int = setting(16, "SFT examples per step, over all ranks.", low=1)
     micro_batch: int = setting(16, "The most samples in one scoring pass. Never changes the result.", low=1, free=True)
+    micro_tokens: int = setting(0, "The most tokens in one scoring pass; 0 is any number.", low=0, free=True)
     device: str = setting("auto", "auto is CUDA where there is one.", choices=("auto", "cuda", "cpu"), free=True)
     precision: str = setting(
         "auto",

@@ -1,9 +1,8 @@
-"""An adapter's model on its device, alone or under DDP or FSDP2, behind three calls: infer, score and backward."""
+"""An adapter's model on its device, alone or under DDP or FSDP2, behind four calls: infer, score, backward, reduce."""
 
 import ctypes
 import platform
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -19,11 +18,6 @@ from vla_rl.adapters.base import ModelAdapter
 from vla_rl.parallel.world import World
 
 T = TypeVar("T")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, outside autograd."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 class _Root(nn.Module):
@@ -48,9 +42,11 @@ class Policy:
         parallel: str | None = None,
         activation_checkpointing: bool = False,
     ) -> None:
-        """`parallel` is `ddp`, `fsdp`, or None for a model that is not trained. One rank needs no wrapper."""
+        """`parallel` is `ddp`, `fsdp`, `hsdp`, or None for a model that is not trained here. One rank needs none."""
         self.adapter, self.model, self.world = adapter, model.eval(), world
-        self.sharded = parallel == "fsdp" and world.size > 1
+        self.sharded = parallel in ("fsdp", "hsdp") and world.size > 1
+        self.shard_group: Any = None
+        """The ranks that hold one copy of the weights between them."""
         self._root = _Root(model)
         self._ddp: DistributedDataParallel | None = None
         self._layers: list[FSDPModule] = []
@@ -63,12 +59,7 @@ class Policy:
         else:
             self._place(model, world.device)
         if parallel == "ddp" and world.size > 1:
-            self._ddp = DistributedDataParallel(
-                self._root,
-                process_group=world.group,
-                find_unused_parameters=True,  # Such as a vision tower, on a rank with no image.
-                broadcast_buffers=False,
-            )
+            self._ddp = DistributedDataParallel(self._root, process_group=world.group, broadcast_buffers=False)
         with world.together():
             self.score(adapter.prepare)  # Not `infer`, which would gather the whole model.
         for sharded_layer in self._layers:
@@ -85,7 +76,8 @@ class Policy:
     def _shard(self) -> None:
         """One layer at a time, so that a model mapped from its files is never in memory as a whole."""
         _return_freed_memory()
-        mesh = DeviceMesh.from_group(self.world.group, self.world.device.type)
+        mesh = self.world.mesh or DeviceMesh.from_group(self.world.group, self.world.device.type)
+        self.shard_group = mesh.get_group(mesh.ndim - 1)
         precision = MixedPrecisionPolicy(self.adapter.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for layer in reversed(_instances(self.model, self.adapter.get_transformer_layer_cls(self.model))):
             self._place(layer, None)
@@ -123,25 +115,36 @@ class Policy:
         """One pass without gradients. Under FSDP every rank must make one."""
         with torch.no_grad(), self._autocast():
             result = self._root(function)
+        self.world.progress.tick()
         if self.sharded:
             # With no backward pass the root stays gathered, and would miss the next change to the weights.
             cast(FSDPModule, self._root).reshard()
         return cast(T, result)
 
-    def backward(self, loss_of: Callable[[nn.Module], Tensor], last: bool) -> None:
-        """Add the gradient of one pass, summed over the ranks. Every rank must make one; `last` ends an update."""
+    def backward(self, loss_of: Callable[[nn.Module], Tensor]) -> None:
+        """Add the gradient of one pass. Under FSDP every rank must make one."""
 
         def summed(model: nn.Module) -> Tensor:
-            loss = loss_of(model) * self.world.size  # DDP and FSDP average.
-            # FSDP's ranks must reduce the same parameters, whichever ones each pass has used.
-            for name in self._root_parameters:
-                loss = loss + model.get_parameter(name).flatten()[:0].sum()
-            return loss
+            # DDP and FSDP average. And FSDP's ranks must reduce the same parameters, whichever ones each has used.
+            return loss_of(model) * self.world.size + _nothing(map(model.get_parameter, self._root_parameters))
 
-        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            with self._autocast():
-                loss = (self._ddp or self._root)(summed)
-            loss.backward()
+        with self._autocast():
+            loss = self._root(summed)
+        loss.backward()
+        self.world.progress.tick()
+
+    def reduce(self) -> None:
+        """End an update's passes: the gradient is then the sum over all ranks.
+
+        DDP talks only here, so that a rank that runs out of memory can make its passes again on its own.
+        """
+        if self._ddp:
+            self._ddp(lambda _: _nothing(self.trained().values())).backward()
+
+
+def _nothing(weights: Iterable[Tensor]) -> Tensor | int:
+    """Zero, with a gradient of zero for each weight."""
+    return sum(weight.flatten()[:0].sum() for weight in weights)
 
 
 def _instances(model: nn.Module, classes: set[type[nn.Module]]) -> list[nn.Module]:

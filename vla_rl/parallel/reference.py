@@ -1,9 +1,10 @@
 """The KL reference, without a second model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from vla_rl.parallel.policy import Policy, local
+from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.shards import Shard, local
 
 
 class Reference:
@@ -12,9 +13,16 @@ class Reference:
     Frozen weights are shared with the policy, so under LoRA the reference is as small as the LoRA matrices.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, offload: bool = False) -> None:
         self._policy = policy
         self.weights = {name: weight.detach().clone() for name, weight in policy.trained().items()}
+
+    def state(self) -> Iterator[tuple[str, Shard]]:
+        return ((name, Shard.of(weight)) for name, weight in self.weights.items())
+
+    def load(self, fill: Callable[[str, Shard], None]) -> None:
+        for name, shard in self.state():
+            fill(name, shard)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

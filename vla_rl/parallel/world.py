@@ -1,5 +1,6 @@
 """The ranks of a job, and the few ways in which they talk. A single process is a world of one."""
 
+import copy
 import os
 import resource
 import sys
@@ -12,11 +13,29 @@ import torch
 import torch.distributed as dist
 
 from vla_rl.errors import UserError, describe
+from vla_rl.parallel import wire
+from vla_rl.parallel.progress import Progress
+from vla_rl.parallel.rendezvous import meet
 
 T = TypeVar("T")
 
 # Ranks wait for each other while one downloads a model, samples long replies or exports.
 TIMEOUT = timedelta(hours=1)
+# A value that fits in here is gathered in one round trip.
+SHORT_BYTES = 256
+
+
+class OtherRankFailed(RuntimeError):
+    """The rank that it names prints the traceback."""
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """gloo raises plain RuntimeErrors, which name its source file."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error))
+
+
+def as_tensor(message: bytearray) -> torch.Tensor:
+    return torch.frombuffer(message, dtype=torch.uint8)
 
 
 class World:
@@ -29,9 +48,22 @@ class World:
         self.device = torch.device("cpu")
         self.group: Any = None
         """The process group for tensors on `device`."""
+        self.mesh: Any = None
+        """Under hybrid sharding, the ranks as [replicas, shards]."""
+        self.progress = Progress()
+        self._control: Any = None
         if self.size > 1:
-            dist.init_process_group("gloo", rendezvous, TIMEOUT, size or -1, rank)
-            self.rank = dist.get_rank()
+            self.store, self.rank = meet(rendezvous, rank, size or -1, TIMEOUT)
+            dist.init_process_group("gloo", None, TIMEOUT, self.size, self.rank, self.store)
+
+    def part(self, ranks: range, timeout: timedelta) -> "World":
+        """Some of the job's ranks, with connections of their own. All ranks call this, but only those use it."""
+        part = copy.copy(self)
+        part.size, part.rank = len(ranks), self.rank - ranks.start
+        if part.size > 1:
+            part._control = dist.new_group(list(ranks), timeout, "gloo")
+            part.group = dist.new_group(list(ranks), timeout, "nccl") if self.on_cuda else part._control
+        return part
 
     def alone(self) -> "World":
         """A world of one, on this rank's device."""
@@ -67,11 +99,36 @@ class World:
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, by rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        """Every rank's `value`, by rank. It must be of the kinds that `wire` takes."""
+        if self.size == 1:
+            self.progress.tick()
+            return [value]
+        message = wire.encode(value)
+        firsts = self._gather_bytes(len(message).to_bytes(wire.PREFIX, "little") + message, SHORT_BYTES)
+        longest = max(int.from_bytes(first[: wire.PREFIX], "little") for first in firsts)
+        fits = wire.PREFIX + longest <= SHORT_BYTES
+        messages = [first[wire.PREFIX :] for first in firsts] if fits else self._gather_bytes(message, longest)
+        return [value if rank == self.rank else wire.decode(one, self.device) for rank, one in enumerate(messages)]
+
+    def _gather_bytes(self, mine: bytes | bytearray, size: int) -> list[bytearray]:
+        everyone = [bytearray(size) for _ in range(self.size)]
+        with self.progress.waiting():
+            padded = bytearray(mine[:size].ljust(size, b"\0"))
+            dist.all_gather(list(map(as_tensor, everyone)), as_tensor(padded), self._control)
+        return everyone
+
+    def exchange(self, messages: Sequence[bytearray]) -> list[bytearray]:
+        """Send `messages[r]` to rank r, and return what each rank has sent to this one."""
+        sizes = [theirs[self.rank] for theirs in self.gather(list(map(len, messages)))]
+        received = [messages[rank] if rank == self.rank else bytearray(size) for rank, size in enumerate(sizes)]
+        works: list[Any] = []
+        for rank in set(range(self.size)) - {self.rank}:
+            works.append(dist.isend(as_tensor(messages[rank]), group=self._control, group_dst=rank))
+            works.append(dist.irecv(as_tensor(received[rank]), group=self._control, group_src=rank))
+        with self.progress.waiting():
+            for work in works:
+                work.wait()
+        return received
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This rank's items. Each item goes to exactly one rank."""
@@ -83,19 +140,21 @@ class World:
         try:
             yield
         except UserError as error:
-            self._raise_first_failure(UserError(str(error)), error)
+            self._raise_first_failure((True, str(error)), error)
             raise
         except Exception as error:
-            self.gather(RuntimeError(f"Rank {self.rank} failed with {describe(error)}"))
+            if not is_lost_connection(error):
+                self.gather((False, f"Rank {dist.get_rank() if self.size > 1 else 0} failed with {describe(error)}"))
             raise
         self._raise_first_failure(None)
 
-    def _raise_first_failure(self, mine: Exception | None, cause: Exception | None = None) -> None:
-        for failure in self.gather(mine):
-            if isinstance(failure, UserError):
-                failure.on_all_ranks = True
-            if failure is not None:
-                raise failure from cause
+    def _raise_first_failure(self, mine: tuple[bool, str] | None, cause: Exception | None = None) -> None:
+        for is_users, message in filter(None, self.gather(mine)):
+            if not is_users:
+                raise OtherRankFailed(message) from cause
+            failure = UserError(message)
+            failure.on_all_ranks = True
+            raise failure from cause
 
     def wait_for_device(self) -> None:
         if self.on_cuda:

@@ -25,14 +25,41 @@ def sampling_of(config: Config) -> Sampling:
 
 
 class Source(ABC):
-    """Draws tasks for all ranks alike, and makes this rank's share of them into groups."""
-
     is_recorded = False
     """Whether another policy than the present one drew the samples."""
+    signal = 0
+    """The number of a signal to stop that has reached a sampling rank."""
+
+    def __init__(self, config: Config, policy: Policy) -> None:
+        self.config, self.policy, self.world = config, policy, policy.world
+
+    @abstractmethod
+    def next(self, step: int, tally: Tally) -> Batch:
+        """This rank's share of the step. All ranks call this together."""
+
+    @abstractmethod
+    def weights_changed(self, step: int, tally: Tally) -> None:
+        """The policy has been trained for `step` steps."""
+
+    @abstractmethod
+    def state(self) -> tuple[int, dict[int, bytes]]:
+        """For a checkpoint: how many tasks have been drawn, and this rank's unfinished groups by draw."""
+
+    @abstractmethod
+    def restore(self, step: int, drawn: int, carried: dict[int, bytes]) -> None:
+        """From the states of all ranks."""
+
+
+class Local(Source):
+    """Draws tasks for all ranks alike, and makes this rank's share of them into groups."""
+
+    stale = False
 
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: DataBackend) -> None:
-        self.config, self.policy, self.collector, self.world = config, policy, collector, policy.world
-        self.stream = TaskStream(data.training(), config.seed, data.workers)
+        super().__init__(config, policy)
+        self.collector, self.stream = collector, TaskStream(data.training(), config.seed, data.workers)
+        self.step = self.version = 0
+        """The step in the making, and how many the weights have been trained for."""
         self._skipped_at_first = data.skipped
 
     @property
@@ -53,7 +80,17 @@ class Source(ABC):
     def make_spare(self, draws: Sequence[int]) -> list[Group]:
         """As `make`, for the sake of any one decision: unrewarded and uncounted."""
 
-    def next(self, tally: Tally) -> Batch:
+    def share(self, draws: Sequence[int]) -> Sequence[int]:
+        return self.world.share(draws)
+
+    def supply(self, count: int, tally: Tally) -> list[Group]:
+        """This rank's share of `count` more groups, less those that are skipped."""
+        return self.make(self.share(self.stream.take(count)), tally)
+
+    def next(self, step: int, tally: Tally) -> Batch:
+        self.step, self.collector.version = step, self.version
+        if self.collector.rewards:
+            self.collector.rewards.trainer_state.global_step = step - 1
         mine: list[Group] = []
         kept: list[int] = []
         usable: list[int] = []
@@ -62,9 +99,9 @@ class Source(ABC):
             # A round goes on until it has replaced its skipped rows.
             missing = self.size - len(kept)
             while missing:
-                groups = self.make(self.world.share(self.stream.take(missing)), tally)
+                groups = self.supply(missing, tally)
                 mine += groups
-                facts = [(group.draw, group.flat, _first_decision([group]) is not None) for group in groups]
+                facts = [(group.draw, group.flat, first_decision([group]) is not None) for group in groups]
                 everyone = sorted(fact for part in self.world.gather(facts) for fact in part)
                 kept += [draw for draw, flat, _ in everyone if not (flat and self.refills)]
                 usable += [draw for draw, _, acted in everyone if acted]
@@ -74,24 +111,36 @@ class Source(ABC):
                     with self.world.together():
                         raise UserError(f"{skipped} prompts in a step were too long. Raise adapter.max_prompt_tokens.")
             rounds += 1
-        self.stream.prefetch(self.world.share(range(self.stream.drawn, self.stream.drawn + self.size)))
+        self.stream.prefetch(self.share(range(self.stream.drawn, self.stream.drawn + self.size)))
         tally.peak("skipped_rows", skipped)
         tally.peak("epoch", self.stream.drawn / len(self.stream.tasks))
 
-        spare = _first_decision(mine)
-        if usable and not all(self.world.gather(spare is not None)):
-            spare = _first_decision([*mine, *self.make_spare([] if spare else usable[:1])])
-        return Batch([group for group in mine if group.draw in kept], kept, spare, self.is_recorded)
+        spare = first_decision(mine)
+        if self.policy.sharded and usable and not all(self.world.gather(spare is not None)):
+            spare = first_decision([*mine, *self.make_spare([] if spare else usable[:1])])
+        groups = sorted((group for group in mine if group.draw in kept), key=lambda group: group.draw)
+        if self.config.rollout.has_ages:
+            _count_ages(groups, step, tally)
+        return Batch(groups, sorted(kept), spare, self.is_recorded, self.stale)
+
+    def weights_changed(self, step: int, tally: Tally) -> None:
+        self.version = step
+
+    def state(self) -> tuple[int, dict[int, bytes]]:
+        return self.stream.drawn, {}
+
+    def restore(self, step: int, drawn: int, carried: dict[int, bytes]) -> None:
+        self.version, self.stream.drawn = step, drawn
 
     def tasks(self, draws: Sequence[int]) -> dict[int, Task]:
         return {draw: self.stream.task(draw) for draw in draws}
 
 
-def _first_decision(groups: Sequence[Group]) -> Decision | None:
-    return next((one for group in groups for episode in group.episodes for one in episode.decisions), None)
+def first_decision(groups: Sequence[Group]) -> Decision | None:
+    return next((one for group in groups for one in group.decisions), None)
 
 
-class Rollouts(Source):
+class Rollouts(Local):
     """Samples from the policy as it is now."""
 
     @property
@@ -109,6 +158,9 @@ class Rollouts(Source):
     def make(self, draws: Sequence[int], tally: Tally) -> list[Group]:
         with tally.timed("sample", self.world.wait_for_device):
             groups = self._act(draws, self.config.rollout.group_size)
+        return self.rewarded(groups, tally)
+
+    def rewarded(self, groups: list[Group], tally: Tally) -> list[Group]:
         with tally.timed("reward", self.world.wait_for_device), self.world.together():
             self.collector.reward(groups)
         _count_groups(groups, tally)
@@ -135,7 +187,7 @@ class Traces(Rollouts):
             return recorded.replay(self.policy.adapter, self.tasks(draws), sampling_of(self.config))
 
 
-class Demonstrations(Source):
+class Demonstrations(Local):
     """Recorded answers, for SFT."""
 
     @property
@@ -161,6 +213,15 @@ def _count_groups(groups: Sequence[Group], tally: Tally) -> None:
         tally.mean("flat_share", group.flat)
         if len(group.scored) > 1:
             tally.mean("reward_std", statistics.stdev(group.scored))
+
+
+def _count_ages(groups: Sequence[Group], step: int, tally: Tally) -> None:
+    """A sample's age counts from its oldest decision."""
+    tally.count("dropped_groups", 0)
+    for episode in (episode for group in groups for episode in group.episodes if episode.decisions):
+        age = step - 1 - min(decision.version for decision in episode.decisions)
+        tally.mean("age/mean", age)
+        tally.peak("age/max", age)
 
 
 def count_episodes(group: Group, tally: Tally) -> None:

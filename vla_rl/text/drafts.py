@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ class Draft:
     prompt: Prompt
     limit: int
     random: np.random.Generator
+    start: int = 0
+    """How many tokens the reply had when it was resumed. `limit` and the lists count from there."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     choices: list[int] = field(default_factory=list)
@@ -78,7 +80,8 @@ class Chooser:
 
     def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
         """Add one token to each draft, given its row of `logits`."""
-        picks = self.pick(logits, [len(draft.ids) for draft in drafts], [draft.random for draft in drafts])
+        places = [draft.start + len(draft.ids) for draft in drafts]
+        picks = self.pick(logits, places, [draft.random for draft in drafts])
         for draft, pick in zip(drafts, picks, strict=True):
             self.add(draft, pick)
 
@@ -94,13 +97,22 @@ def draw(logprobs: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
     cumulative sums, it all but never lets a rounding error change the token.
     """
     rows, size = logprobs.shape
-    width = math.isqrt(size - 1) + 1
+    width = _block_width(size)
     blocks = functional.pad(logprobs, (0, width * width - size), value=IMPOSSIBLE).view(rows, width, width)
     gumbel = np.stack([generator.gumbel(size=(2, width)) for generator in generators])
     noise = torch.from_numpy(gumbel).to(logprobs)
     block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
     inside = (blocks[torch.arange(rows, device=block.device), block] + noise[:, 1]).argmax(-1)
     return block * width + inside
+
+
+def skip_draws(generator: np.random.Generator, count: int, size: int) -> None:
+    """Bring a generator to where `count` calls of `draw` on `size` logits would leave it."""
+    cast(np.random.PCG64, generator.bit_generator).advance(count * 2 * _block_width(size))
+
+
+def _block_width(size: int) -> int:
+    return math.isqrt(size - 1) + 1
 
 
 def _likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -63,6 +63,8 @@ class Prompt:
     """Of the whole conversation."""
     after: Decision | None = None
     """The turn that it continues. Its ids and media are then only those from that reply's last token on."""
+    resumes: bool = False
+    """Whether `after` is a paused reply, whose last token is all that this holds."""
     positions: Tensor | None = None
     """[P], or [3, P] under M-RoPE. Filled on first use."""
     features: dict[str, Any] | None = None
@@ -91,6 +93,10 @@ class Tokens:
     temperature: float = 1.0
     support: list[Tensor] | None = None
     """For each token, the ids that top-k and top-p left."""
+
+    def then(self, rest: "Tokens") -> "Tokens":
+        ids, choices = torch.cat([self.ids, rest.ids]), torch.cat([self.choices, rest.choices])
+        return Tokens(ids, choices, self.temperature, self.support and self.support + (rest.support or []))
 
     def part(self, units: slice) -> "Tokens":
         return Tokens(self.ids[units], self.choices[units], self.temperature, self.support and self.support[units])

@@ -1,10 +1,28 @@
 """Files and folders that are either complete or absent, whenever the process is killed."""
 
+import errno
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from vla_rl.errors import UserError, one_line
+
 SCRATCH = ".partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make a full or failing disk a message."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        remedy = "Free some space" if is_full else "Mend that"
+        raise UserError(f"Cannot write {path}: {one_line(error)}. {remedy}, then give the same command.") from error
 
 
 def scratch_for(path: Path) -> Path:
@@ -12,9 +30,10 @@ def scratch_for(path: Path) -> Path:
 
 
 def write_file(path: Path, text: str) -> None:
-    scratch_for(path).write_text(text, encoding="utf-8")
-    _sync(scratch_for(path))
-    scratch_for(path).replace(path)
+    with writing(path):
+        scratch_for(path).write_text(text, encoding="utf-8")
+        sync(scratch_for(path))
+        scratch_for(path).replace(path)
 
 
 def begin_folder(path: Path) -> Path:
@@ -27,11 +46,11 @@ def begin_folder(path: Path) -> Path:
 
 def publish_folder(path: Path) -> None:
     for file in (*scratch_for(path).rglob("*"), scratch_for(path)):
-        _sync(file)
+        sync(file)
     if path.exists():
         remove_folder(path)
     scratch_for(path).rename(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def remove_folder(path: Path) -> None:
@@ -41,7 +60,7 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(doomed))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

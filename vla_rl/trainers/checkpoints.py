@@ -1,28 +1,26 @@
-"""Checkpoints: `step-N/` holds torch.distributed.checkpoint shards, `state.json` and the run's `config.yaml`.
+"""Checkpoints: finding one that is whole, and reading it.
 
-Tensors are keyed `model.<name>`, `optimizer.<name>.<moment>` and `reference.<name>`, whatever wrapped the model,
-so a checkpoint loads on any number of ranks.
+`step-N/` holds `state.json`, the run's `config.yaml`, the tensors, the episodes that are carried over, and checksums.
 """
 
+import itertools
 import json
-import pickle
+import logging
 import re
-import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from vla_rl.config.saved import CONFIG_FILE
 from vla_rl.errors import UserError, one_line
+from vla_rl.parallel import wire
+from vla_rl.parallel.shards import Shard
 from vla_rl.parallel.world import World
-from vla_rl.trainers import atomic
+from vla_rl.trainers.checkpoint_files import Damaged, Part, checksums, files_of, verify
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 
 
@@ -42,6 +40,40 @@ def find_checkpoint(key: str, place: str) -> Path:
     return list_checkpoints(path)[-1]
 
 
+def latest_whole(run: Path, world: World) -> Path | None:
+    """The checkpoint to continue from. Damaged ones after it are set aside, where they push no good one out."""
+    damaged: list[tuple[Path, str]] = []
+    for checkpoint in reversed(world.gather([path.name for path in list_checkpoints(run)])[0]):
+        path = run / "checkpoints" / checkpoint
+        with world.together():
+            mine = _damage(path, world)
+        if cause := next(filter(None, world.gather(mine)), None):
+            damaged.append((path, cause))
+            continue
+        with world.together():
+            for bad, why in damaged if world.is_main else ():
+                log.warning("%s is damaged: %s. It is now %s.", bad, why, _set_aside(bad).name)
+        return path
+    with world.together():
+        if damaged:
+            raise Damaged(*damaged[0])
+    return None
+
+
+def _damage(checkpoint: Path, world: World) -> str | None:
+    try:
+        read_state(checkpoint)
+        verify(checkpoint, world.share(list(checksums(checkpoint))))
+    except Damaged as error:
+        return error.cause
+    return None
+
+
+def _set_aside(checkpoint: Path) -> Path:
+    names = (checkpoint.with_name(f"damaged-{number}-{checkpoint.name}") for number in itertools.count(1))
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
 def run_of(checkpoint: Path) -> Path:
     return checkpoint.absolute().parent.parent
 
@@ -51,64 +83,26 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         state = json.loads((checkpoint / STATE_FILE).read_text())
         version = state["format_version"]
         if version == FORMAT_VERSION and not isinstance(state.get("fitted"), dict):
-            raise ValueError(f"{STATE_FILE} lacks 'fitted', the adapter's statistics")
+            raise ValueError("it lacks 'fitted', the adapter's statistics")
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(checkpoint, error) from error
+        raise Damaged(checkpoint, f"{STATE_FILE}: {one_line(error)}") from error
     if version != FORMAT_VERSION:
-        raise UserError(f"{checkpoint} has format {version}, and this vla_rl reads {FORMAT_VERSION}. Upgrade vla_rl.")
+        raise UserError(
+            f"{checkpoint} has format {version}, and this vla_rl reads {FORMAT_VERSION}. Use the version that wrote it."
+        )
     return state
 
 
-def save(run: Path, tensors: dict[str, Tensor], state: dict[str, Any], keep: int, world: World) -> None:
-    """Each rank writes its own shards. Older checkpoints go only when the new one is whole."""
-    path = run / "checkpoints" / f"step-{state['step']}"
-    with world.together():
-        if world.is_main:
-            for leftover in path.parent.glob(f"{atomic.SCRATCH}*"):
-                shutil.rmtree(leftover)
-            scratch = atomic.begin_folder(path)
-            shutil.copyfile(run / CONFIG_FILE, scratch / CONFIG_FILE)
-            (scratch / STATE_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **state}, indent=1))
-    try:
-        with _quietly():
-            dcp.save(tensors, checkpoint_id=atomic.scratch_for(path), no_dist=world.size == 1)
-    except dcp.CheckpointException as error:
-        raise UserError(f"Cannot write {path}: {_cause(error)}. Free some space, then run again.") from error
-    with world.together():
-        if world.is_main:
-            atomic.publish_folder(path)
-            for old in list_checkpoints(run)[:-keep] if keep else ():
-                atomic.remove_folder(old)
+def load(checkpoint: Path, part: str, tensors: dict[str, Tensor]) -> None:
+    """Fill `tensors`, which must be all of the part's, in place. No rank waits for another."""
+    saved = Part(checkpoint, part)
+    for name in saved.shapes.keys() - tensors.keys():
+        raise saved.misfit(name)
+    for name, tensor in tensors.items():
+        saved.fill(name, Shard.of(tensor))
 
 
-def load(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
-    """Fill `tensors` in place. Each rank reads its own shards, and none waits for another."""
-    try:
-        with _quietly():
-            saved = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-            shapes = {key: getattr(entry, "size", None) for key, entry in saved.items()}
-            wrong = [key for key, tensor in tensors.items() if shapes.get(key) != tensor.shape]
-            wrong += [key for key in shapes if key.startswith("model.") and key not in tensors]
-            if wrong:
-                raise UserError(
-                    f"{checkpoint} does not fit this model: {len(wrong)} tensors differ, such as {wrong[0]}. "
-                    "Use the adapter and lora settings that it was trained with."
-                )
-            dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
-    except (dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise _damaged(checkpoint, error) from error
-
-
-def _damaged(checkpoint: Path, error: BaseException) -> UserError:
-    return UserError(f"{checkpoint} is damaged: {_cause(error)}. Move it away to go on from the one before it.")
-
-
-def _cause(error: BaseException) -> str:
-    return one_line(next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield
+def read_carried(checkpoint: Path) -> dict[int, bytes]:
+    """The unfinished groups of all ranks, by draw."""
+    parts = [wire.decode((checkpoint / name).read_bytes()) for name in files_of(checkpoint, "carried")]
+    return {draw: group for part in parts for draw, group in part.items()}

@@ -38,7 +38,8 @@ class Health:
             raise UserError(
                 f"No sample got a reward in {self._unscored} steps in a row. Check why the reward returns None."
             )
-        if self._speaks and (gap := metrics["logprob_gap"] or 0) > self._large_gap:
+        is_fresh = not metrics.get("age/max")  # Older weights drew other log-probs, and the loss corrects for that.
+        if self._speaks and is_fresh and (gap := metrics["logprob_gap"] or 0) > self._large_gap:
             self._large_gap = 2 * gap
             log.warning(
                 "Step %d: logprob_gap is %.3g. The model scores its samples differently from how it drew them, so the "

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
+from vla_rl.parallel.balance import balance
+from vla_rl.parallel.memory import explained
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.reference import Reference
-from vla_rl.records import Batch
+from vla_rl.records import ALL_UNITS, Batch, Group
 from vla_rl.tally import Tally
 from vla_rl.trainers.objectives import Objective, kl_estimate
 from vla_rl.trainers.optimizer import Optimizer
-from vla_rl.trainers.passes import Passes
+from vla_rl.trainers.pass_size import PassSize
+from vla_rl.trainers.passes import SMALLER, Passes
 from vla_rl.trainers.units import Totals, Units
 
 log = logging.getLogger(__name__)
@@ -29,20 +32,27 @@ class Learner:
     def __init__(self, config: Config, policy: Policy, objective: Objective, recorded: bool = False) -> None:
         """`recorded` samples that have no log-probs are taken to be the starting policy's."""
         self.config, self.policy, self.objective, self.world = config, policy, objective, policy.world
-        self.optimizer = Optimizer(policy, config.optim)
-        self.reference = Reference(policy) if objective.kl_coefficient or recorded else None
+        self.optimizer = Optimizer(policy, config.optim, config.offload.optimizer)
+        # Where samplers score under the reference, it is kept here only for the checkpoints.
+        offload = config.offload.reference or config.rollout.workers > 0
+        self.reference = Reference(policy, offload) if objective.kl_coefficient or recorded else None
+        self.size = PassSize(policy.adapter, config.micro_batch, config.micro_tokens)
         self.skipped_in_a_row = 0
 
     def update(self, batch: Batch, step: int, tally: Tally) -> None:
         trainer, wait = self.config.trainer, self.world.wait_for_device
-        units = Units(batch.groups, self.world.device)
-        passes = Passes(self.policy, units, batch.spare, self.config.micro_batch, tally)
+        updates = _split(batch.draws, trainer.minibatches)
+        units = Units(self._balanced(batch.groups, updates, tally), self.world.device)
+        if batch.stale:
+            units.mark_stale(step)
+        passes = Passes(self.policy, units, batch.spare, self.size, tally)
         everything = range(len(units.decisions))
         start = self._score_at_start(batch, units, passes, tally)
 
         with tally.timed("update", wait):
             # With one update of fresh samples, the old log-probs are those of its own forward pass.
             old_known = trainer.epochs * trainer.minibatches > 1 or self.objective.needs_old_first or batch.recorded
+            old_known |= batch.stale and self.objective.couples_units  # A weight needs its whole segment.
             if old_known:
                 passes.score(everything, into=units.old)
                 units.current.copy_(units.old)
@@ -53,7 +63,7 @@ class Learner:
             if batch.recorded:
                 units.old = units.sampled(otherwise=start)
             moved = False
-            for draws in _split(batch.draws, trainer.minibatches) * trainer.epochs:
+            for draws in updates * trainer.epochs:
                 rows = [row for row in everything if units.draw_of[row] in draws]
                 totals = self._totals(units, rows)
                 if totals.units:
@@ -63,11 +73,22 @@ class Learner:
                     moved = True
         self._compare(units, before, batch.recorded, tally)
         self._count_by_label(units, tally)
+        self.objective.count(units, tally)
+
+    def _balanced(self, groups: list[Group], updates: Sequence[set[int]], tally: Tally) -> list[Group]:
+        if not self.config.parallel.balance or self.world.size == 1:
+            return groups
+        count = self.policy.adapter.count_tokens
+        with tally.timed("balance", self.world.wait_for_device):
+            return balance(self.world, groups, updates, lambda group: count(group.decisions, ALL_UNITS), tally)
 
     def _score_at_start(self, batch: Batch, units: Units, passes: Passes, tally: Tally) -> Tensor:
         """Log-probs under the starting policy: all for the KL, or else those that recorded samples lack."""
         start = torch.zeros_like(units.old)
-        if self.reference:
+        if self.reference and self.config.rollout.workers:
+            scored = [decision.reference for decision in units.decisions if decision.reference is not None]
+            units.reference = torch.cat([start[:0].cpu(), *scored]).to(start)
+        elif self.reference:
             has_kl = bool(self.objective.kl_coefficient)
             with tally.timed("reference", self.world.wait_for_device), self.reference.swapped_in():
                 passes.score([row for row, one in enumerate(units.decisions) if has_kl or one.logprobs is None], start)
@@ -86,7 +107,8 @@ class Learner:
         return Totals(*map(sum, zip(*self.world.gather(mine), strict=True)))
 
     def _step(self, loss: float, step: int, tally: Tally) -> None:
-        norms = self.optimizer.step(step)
+        with explained("updating the weights", SMALLER):
+            norms = self.optimizer.step(step)
         norm = math.hypot(*norms.values())
         tally.mean("loss", loss, self.world.is_main)
         tally.mean("grad_norm", norm)

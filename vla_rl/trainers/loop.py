@@ -3,23 +3,27 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from vla_rl.config.schema import Config
+from vla_rl.parallel.shards import Shard
+from vla_rl.plain import plain
 from vla_rl.records import Batch
 from vla_rl.rollout.sources import Source
 from vla_rl.tally import Tally
 from vla_rl.trainers import checkpoints
+from vla_rl.trainers.checkpoint_files import Part
 from vla_rl.trainers.health import Health
+from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.learner import Learner
 from vla_rl.trainers.run_folder import RunFolder
+from vla_rl.trainers.saver import Saver
 from vla_rl.trainers.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -35,45 +39,56 @@ class Trainer:
     source: Source
     learner: Learner
     folder: RunFolder
+    saver: Saver
     data_fingerprint: str
     validate: Callable[[], dict[str, Any]]
     step: int = 0
+    signal: int = 0
+    """The number of the signal that has stopped it."""
 
     def __post_init__(self) -> None:
         self.world = self.learner.world
 
-    def run(self) -> None:
-        config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype, self.config.steps)
+    def run(self, interrupts: Interrupts) -> None:
+        """To the last step, or until a signal has reached any rank. Either way the last step is saved."""
         with self.world.together():
             if self.world.is_main:
-                self.folder.write_config(config)
+                self.folder.write_config(self.config)
                 self.folder.rewind(self.step)
+        try:
+            with self.world.progress.expected():
+                self._train(interrupts)
+        finally:
+            self.saver.wait()  # After an error too: it is the checkpoint to continue from.
+
+    def _train(self, interrupts: Interrupts) -> None:
+        config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype, self.config.steps)
         if config.validation.every and self.step == 0:
             self._validate()
         bar = tqdm(total=config.steps, initial=self.step, desc="train", unit="step", disable=not self.world.is_main)
         with bar, logging_redirect_tqdm([logging.getLogger("vla_rl")]):
-            while self.step < config.steps:
+            while self.step < config.steps and not self.signal:
                 metrics, samples, failures = self.train_step()
                 if config.validation.every and self._is_due(config.validation.every):
                     metrics |= {f"val/{name}": value for name, value in self._validate().items()}
-                self._log("samples", samples)
-                self._log("metrics", [metrics])
+                self._log(samples=samples, metrics=[metrics])
                 with self.world.together():
                     health.check(metrics, failures)
-                if self._is_due(config.save.every):
-                    self._save()
+                    self.saver.check()
+                self.signal = max(self.world.gather(interrupts.signal or self.source.signal))
+                if self._is_due(config.save.every) or self.signal:
+                    self.save()
                 bar.set_postfix({k: metrics[k] for k in ("reward", "loss") if metrics[k] is not None}, refresh=False)
                 bar.update()
 
     def train_step(self) -> tuple[dict[str, Any], list[dict[str, Any]], list[str]]:
         """Draw a batch and learn from it. Returns, over all ranks, the metrics, some samples, and why any failed."""
         tally, objective = Tally(), self.learner.objective
-        if self.source.collector.rewards:
-            self.source.collector.rewards.trainer_state.global_step = self.step
         self.step += 1
         with tally.timed("step", self.world.wait_for_device):
-            batch = self.source.next(tally)
+            batch = self.source.next(self.step, tally)
             self.learner.update(batch, self.step, tally)
+            self.source.weights_changed(self.step, tally)
         tally.peak("peak_memory_gb", self.world.peak_memory_gb())
 
         tallies, samples = zip(*self.world.gather((tally, self._samples(batch))), strict=True)
@@ -104,7 +119,7 @@ class Trainer:
                 | ({"error": episode.error} if episode.error else {})
                 | ({"tool_errors": episode.tool_errors} if episode.tool_errors else {})
             )
-        return rows
+        return plain(rows)
 
     def _is_due(self, every: int) -> bool:
         return self.step == self.config.steps or (every > 0 and self.step % every == 0)
@@ -112,40 +127,44 @@ class Trainer:
     def _validate(self) -> dict[str, Any]:
         start = time.perf_counter()
         result = self.validate() | {"time": time.perf_counter() - start}
-        self._log("validation", [{"step": self.step, **result}])
+        self._log(validation=[{"step": self.step, **result}])
         figures = ", ".join(f"{name} {result[name]:.3f}" for name in ("reward", "loss") if result.get(name) is not None)
         log.info("Step %d: held-out %s on %d items.", self.step, figures or "nothing scored", result["count"])
         return result
 
-    def _log(self, name: str, rows: list[dict[str, Any]]) -> None:
+    def _log(self, **logs: list[dict[str, Any]]) -> None:
         with self.world.together():
-            if self.world.is_main:
+            for name, rows in logs.items() if self.world.is_main else ():
                 self.folder.append(name, rows)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        reference = self.learner.reference.weights if self.learner.reference else {}
-        return (
-            self.weights.tensors()
-            | {f"optimizer.{name}": tensor for name, tensor in self.learner.optimizer.state().items()}
-            | {f"reference.{name}": tensor for name, tensor in reference.items()}
-        )
+    def parts(self) -> dict[str, Iterable[tuple[str, Shard]]]:
+        """This rank's rows of the tensors that a checkpoint holds."""
+        return {
+            "model": [(name, Shard.of(tensor)) for name, tensor in self.weights.tensors().items()],
+            "optimizer": self.learner.optimizer.state(),
+            "reference": self.learner.reference.state() if self.learner.reference else (),
+        }
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        with self.world.together():
+            drawn, carried = self.source.state()
         state = {
             "step": self.step,
-            "drawn": self.source.stream.drawn,
+            "drawn": drawn,
             "kl_coefficient": self.learner.objective.kl_coefficient,
             "data": self.data_fingerprint,
             "pretrained": self.weights.fingerprint,
             "fitted": self.learner.policy.adapter.fitted,
         }
-        checkpoints.save(self.folder.path, self._tensors(), state, self.config.save.keep, self.world)
+        self.saver.save(state, self.parts(), carried)
 
     def resume(self, checkpoint: Path) -> None:
         with self.world.together():
-            self.weights.check(checkpoint)
-            checkpoints.load(checkpoint, self._tensors())
+            checkpoints.load(checkpoint, "model", self.weights.tensors())
+            self.learner.optimizer.load(Part(checkpoint, "optimizer").fill)
+            if self.learner.reference:
+                self.learner.reference.load(Part(checkpoint, "reference").fill)
             state = checkpoints.read_state(checkpoint)
-        self.step, self.source.stream.drawn = state["step"], state["drawn"]
-        self.learner.objective.kl_coefficient = state["kl_coefficient"]
+            self.source.restore(state["step"], state["drawn"], checkpoints.read_carried(checkpoint))
+        self.step, self.learner.objective.kl_coefficient = state["step"], state["kl_coefficient"]
         log.info("Continuing from %s.", checkpoint)

@@ -10,6 +10,7 @@ from torch import Tensor
 from vla_rl.config.schema import LossConfig
 from vla_rl.errors import UserError
 from vla_rl.records import Scores
+from vla_rl.tally import Tally
 from vla_rl.trainers.units import Totals, Units, segment_sum
 
 STD_EPSILON = 1e-4
@@ -33,6 +34,9 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, scores: Scores, units: Units, index: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
         """The part of an update's loss that the units at `index` make up, and per-unit figures to log."""
+
+    def count(self, units: Units, tally: Tally) -> None:  # noqa: B027
+        """Add figures of a whole step, once `units.old` is known."""
 
     def adapt(self, kl: float, samples: int) -> None:  # noqa: B027
         """Learn from a step's KL over all ranks."""
@@ -58,8 +62,9 @@ class Supervised(Objective):
 class GRPO(Objective):
     """With l a unit's log-prob, r = exp(l - l_old) and d = l_ref - l, a unit's loss is
 
-        -min(r A, clip(r, 1 - low, 1 + high) A)  +  beta r (exp(d) - d - 1)
+        -w min(r A, clip(r, 1 - low, 1 + high) A)  +  beta r (exp(d) - d - 1)
 
+    The weight w is min(exp(l_old - l_sampler), cap) for a sample from older weights, and otherwise 1.
     The advantage A, what r covers, the clip and the reduction are independent settings. Presets name some choices.
     """
 
@@ -95,6 +100,8 @@ class GRPO(Objective):
             bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
             losses = -torch.minimum(ratio * advantage, bounded * advantage)
             clipped = bounded * advantage < ratio * advantage
+        if units.drawn is not None:
+            losses = losses * self._stale_weight(units, index).clamp(max=config.stale_cap)
         if units.reference is not None and not config.kl_in_reward:
             # With the ratio, the gradient is that of KL(policy || reference).
             weight = _exp(logprobs - units.old[index])
@@ -118,10 +125,29 @@ class GRPO(Objective):
         """
         if not self.couples_units:
             return logprobs - units.old[index]
+        total, length = self._over_segments(units.current - units.old, units, index)
+        return total + length * (logprobs - logprobs.detach())
+
+    def _stale_weight(self, units: Units, index: Tensor) -> Tensor:
+        """It covers what the ratio covers, so that their product is the ratio to the sampler."""
+        assert units.drawn is not None and units.is_stale is not None
+        drift = (units.old - units.drawn) * units.is_stale
+        return _exp(self._over_segments(drift, units, index)[0] if self.couples_units else drift[index])
+
+    def _over_segments(self, values: Tensor, units: Units, index: Tensor) -> tuple[Tensor, Tensor | int]:
+        """For the units at `index`: their segments' sums or means, and how many units' worth each of those is."""
         segments = units.decision if self.config.ratio == "decision" else units.sample
-        length = torch.bincount(segments)[segments[index]]
-        total = segment_sum(units.current - units.old, segments)[index] + length * (logprobs - logprobs.detach())
-        return total / length if self.config.ratio == "sample_mean" else total
+        total, length = segment_sum(values, segments)[index], torch.bincount(segments)[segments[index]]
+        return (total / length, 1) if self.config.ratio == "sample_mean" else (total, length)
+
+    def count(self, units: Units, tally: Tally) -> None:
+        if units.drawn is not None and len(units.old):
+            weights, cap = (
+                self._stale_weight(units, torch.arange(len(units.old), device=units.device)),
+                self.config.stale_cap,
+            )
+            tally.mean("stale/weight", weights.clamp(max=cap).sum().item(), len(weights))
+            tally.mean("stale/capped_share", (weights > cap).sum().item(), len(weights))
 
     def adapt(self, kl: float, samples: int) -> None:
         if self.config.kl_target:

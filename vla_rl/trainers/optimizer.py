@@ -1,13 +1,14 @@
 """AdamW over named parameter groups, with clipping and a schedule."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
 from vla_rl.config.schema import OptimConfig
 from vla_rl.errors import UserError, unknown
-from vla_rl.parallel.policy import Policy, local
+from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.shards import Shard, local
 
 
 def lr_share(config: OptimConfig, step: int) -> float:
@@ -22,7 +23,7 @@ def lr_share(config: OptimConfig, step: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, config: OptimConfig) -> None:
+    def __init__(self, policy: Policy, config: OptimConfig, offload: bool = False) -> None:
         self._policy, self._config = policy, config
         named = policy.adapter.parameter_groups(policy.model)
         trained = {name: [weight for weight in weights if weight.requires_grad] for name, weights in named.items()}
@@ -55,10 +56,15 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(weight),
             }
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors, by parameter name."""
-        trained = self._policy.trained().items()
-        return {f"{name}.{key}": value for name, weight in trained for key, value in self._adamw.state[weight].items()}
+    def state(self) -> Iterator[tuple[str, Shard]]:
+        """What a checkpoint holds, as `<parameter>.<moment>`."""
+        for name, weight in self._policy.trained().items():
+            yield from ((f"{name}.{key}", Shard.of(value)) for key, value in self._adamw.state[weight].items())
+
+    def load(self, fill: Callable[[str, Shard], None]) -> None:
+        """`fill` writes a saved tensor's rows into the shard that it is given."""
+        for name, shard in self.state():
+            fill(name, shard)
 
     def rates(self, step: int) -> dict[str, float]:
         share = lr_share(self._config, step)
@@ -77,7 +83,7 @@ class Optimizer:
         gradients = {name: [local(w.grad) for w in group if w.grad is not None] for name, group in self.groups.items()}
         squares = torch.stack([torch.nn.utils.get_total_norm(group).double() ** 2 for group in gradients.values()])
         if self._policy.sharded:
-            torch.distributed.all_reduce(squares, group=self._policy.world.group)
+            torch.distributed.all_reduce(squares, group=self._policy.shard_group)
         norms = dict(zip(gradients, squares.sqrt().tolist(), strict=True))
 
         if all(map(math.isfinite, norms.values())):

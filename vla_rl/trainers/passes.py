@@ -1,45 +1,95 @@
 """Runs an adapter's forward passes over a rank's decisions, in step with the other ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from vla_rl.errors import UserError
+from vla_rl.parallel.memory import explained, retried
 from vla_rl.parallel.policy import Policy
 from vla_rl.records import Decision, Pass, Scores
 from vla_rl.tally import Tally
 from vla_rl.trainers.objectives import Objective
+from vla_rl.trainers.pass_size import PassSize
 from vla_rl.trainers.units import Totals, Units
+
+T = TypeVar("T")
+
+SMALLER = "Set activation_checkpointing=true, lora.rank, parallel=fsdp, optim.bits=8 or offload.optimizer=true."
 
 
 class Passes:
-    """Every rank makes the same number of passes. One with fewer of its own repeats a spare decision at no weight."""
+    """Under FSDP every rank makes the same number of passes: one with fewer repeats a spare decision at no weight.
 
-    def __init__(self, policy: Policy, units: Units, spare: Decision | None, micro_batch: int, tally: Tally) -> None:
+    Otherwise each rank is on its own until the gradient is reduced, and starts again if it runs out of memory.
+    """
+
+    def __init__(self, policy: Policy, units: Units, spare: Decision | None, size: PassSize, tally: Tally) -> None:
         self._policy, self._adapter, self._world = policy, policy.adapter, policy.world
-        self._units, self._spare, self._micro_batch, self._tally = units, spare, micro_batch, tally
+        self._units, self._spare, self._size, self._tally = units, spare, size, tally
 
     def score(self, rows: Sequence[int], into: Tensor) -> None:
         """Write the log-probs of these decisions into their places, without gradients."""
-        for one in self._plan(rows):
-            scores = self._policy.score(partial(self._forward, one))
-            if one:
-                into[self._units.index(one)] = scores.logprobs.float()
-                if into is self._units.old:
-                    self._count(scores)
+        self._attempt(rows, partial(self._score, into))
 
     def backward(
         self, rows: Sequence[int], objective: Objective, totals: Totals, old_known: bool, moved: bool
     ) -> float:
-        """Accumulate the gradient of one update, and return this rank's part of its loss.
+        """Make the gradient of one update, and return this rank's part of its loss.
 
         `moved` says that the weights have changed since `units.old` was scored.
         """
-        units, plan = self._units, self._plan(rows)
-        if moved and objective.couples_units and any(self._world.gather(self._splits_a_sample(plan))):
-            self.score(rows, into=units.current)
+        loss = self._attempt(rows, partial(self._backward, objective, totals, old_known, moved))
+        self._policy.reduce()
+        return loss
+
+    def _attempt(self, rows: Sequence[int], work: Callable[[Sequence[Pass | None], Tally], T]) -> T:
+        decisions = [self._units.decisions[row] for row in rows]
+
+        def plan() -> list[Pass]:
+            return [Pass([rows[place] for place in places], units) for places, units in self._size.plan(decisions)]
+
+        def once() -> T:
+            tally = Tally()  # An attempt that fails must count for nothing.
+            result = work(plan(), tally)
+            self._tally.add(tally)
+            return result
+
+        if not self._policy.sharded:
+            with self._world.together(), explained("scoring one sample", SMALLER):
+                return retried(once, partial(self._size.shrink, decisions))
+        with self._world.together():
+            mine = plan()
+        repeats = max(self._world.gather(len(mine))) - len(mine)
+        with explained("scoring under FSDP", f"Lower micro_batch={self._size.samples}, or set micro_tokens."):
+            return work([*mine, *[None] * repeats], self._tally)
+
+    def _score(self, into: Tensor, plan: Sequence[Pass | None], tally: Tally) -> None:
+        for one in plan:
+            scores = self._policy.score(partial(self._forward, one))
+            if one:
+                into[self._units.index(one)] = scores.logprobs.float()
+                if into is self._units.old:
+                    _count(scores, tally)
+
+    def _backward(
+        self,
+        objective: Objective,
+        totals: Totals,
+        old_known: bool,
+        moved: bool,
+        plan: Sequence[Pass | None],
+        tally: Tally,
+    ) -> float:
+        units = self._units
+        self._policy.model.zero_grad()
+        if moved and objective.couples_units:
+            splits = self._splits_a_sample(plan)
+            if any(self._world.gather(splits)) if self._policy.sharded else splits:
+                self._score(units.current, plan, tally)
         sums: dict[str, Tensor] = {"loss": torch.zeros((), device=units.device)}
 
         def loss_of(one: Pass | None, model: nn.Module) -> Tensor:
@@ -50,30 +100,17 @@ class Passes:
             units.current[index] = scores.logprobs.detach().float()
             if not old_known:
                 units.old[index] = units.current[index]
-                self._count(scores)
+                _count(scores, tally)
             loss, figures = objective.loss(scores, units, index, totals)
             for name, values in (figures | {"loss": loss}).items():
                 sums[name] = sums.get(name, 0) + values.detach().sum()
             return loss
 
-        for number, one in enumerate(plan, 1):
-            self._policy.backward(partial(loss_of, one), last=number == len(plan))
+        for one in plan:
+            self._policy.backward(partial(loss_of, one))
         for name in objective.figures:
-            self._tally.mean(name, float(sums.get(name, 0)), totals.units * self._world.is_main)
+            tally.mean(name, float(sums.get(name, 0)), totals.units * self._world.is_main)
         return sums["loss"].item()
-
-    def _plan(self, rows: Sequence[int]) -> list[Pass | None]:
-        """The adapter's passes, with rows counted as in `units`, and then None for each repeat."""
-        decisions = self._units.decisions
-        with self._world.together():
-            planned = self._adapter.plan([decisions[row] for row in rows], self._micro_batch) if rows else []
-            plan = [Pass([rows[place] for place in places], units) for places, units in planned]
-            covered = [
-                (row, unit) for one in plan for row in one.rows for unit in range(decisions[row].units)[one.units]
-            ]
-            if len(set(covered)) != len(covered) or len(covered) != sum(decisions[row].units for row in rows):
-                raise UserError(f"{type(self._adapter).__name__}.plan must cover each unit of each decision once.")
-        return [*plan, *[None] * (max(self._world.gather(len(plan))) - len(plan))]
 
     def _forward(self, one: Pass | None, model: nn.Module) -> Scores:
         if one is None:
@@ -99,7 +136,8 @@ class Passes:
         samples = [sample for one in plan if one for sample in {self._units.sample_of[row] for row in one.rows}]
         return len(samples) > len(set(samples))
 
-    def _count(self, scores: Scores) -> None:
-        for name, values in {"entropy": scores.entropy, **scores.stats}.items():
-            if values is not None:
-                self._tally.mean(name, values.detach().float().sum().item(), len(values))
+
+def _count(scores: Scores, tally: Tally) -> None:
+    for name, values in {"entropy": scores.entropy, **scores.stats}.items():
+        if values is not None:
+            tally.mean(name, values.detach().float().sum().item(), len(values))

@@ -2,8 +2,9 @@
 
 import fcntl
 import json
-import math
+import logging
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,21 @@ from vla_rl.config.layers import read_yaml
 from vla_rl.config.saved import CONFIG_FILE, changed_settings, to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, one_line
+from vla_rl.plain import to_json
 from vla_rl.trainers import atomic
 from vla_rl.trainers.checkpoints import list_checkpoints
 
+log = logging.getLogger(__name__)
+
 LOGS = ("metrics", "samples", "validation")
-
-
-def to_json(value: Any) -> str:
-    """One line of strict JSON: arrays become lists, and NaN and infinity null."""
-
-    def plain(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, dict):
-            return {key: plain(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(inner) for inner in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(plain(value), default=str)
+LOCK_FILE = ".lock"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
+        self._token: str | None = None
 
     @property
     def has_progress(self) -> bool:
@@ -43,21 +35,33 @@ class RunFolder:
 
     def claim(self, config: Config) -> None:
         """Refuse a folder that holds anything but this same run, or that another job is writing."""
+        self._check_contents(config)  # First, so that a stranger's folder gets no lock file.
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path, os.O_RDONLY)
+            self._lock = os.open(self.path / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise UserError(f"Cannot use output={self.path} as a folder: {one_line(error)}") from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise UserError(f"Another job is writing output={self.path}. Choose another output.") from error
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+        except OSError as error:
+            log.warning("%s has no locks (%s). Of two jobs there, the earlier stops.", self.path, one_line(error))
+            self._token = secrets.token_hex(8)
+            atomic.write_file(self.path / LOCK_FILE, self._token)
+        self._check_contents(config)  # Another job may have run and ended in between.
+        if not self.has_progress:
+            self.write_config(config)
 
+    def check_claim(self) -> None:
+        """Before each write. Where there are no locks, the folder belongs to the last job that claimed it."""
+        if self._token and (self.path / LOCK_FILE).read_text() != self._token:
+            raise UserError(f"Another job has taken over output={self.path}, so this one stops.")
+
+    def _check_contents(self, config: Config) -> None:
         saved_file = self.path / CONFIG_FILE
         is_run = saved_file.is_file() and b"\nversions:\n  vla_rl:" in saved_file.read_bytes()
-        is_empty = all(entry.name.startswith(atomic.SCRATCH) for entry in self.path.iterdir())
+        is_empty = all(entry.name.startswith((atomic.SCRATCH, LOCK_FILE)) for entry in self.path.glob("*"))
         if not (is_run or is_empty) or (self.path / "state.json").exists():
             raise UserError(f"output={self.path} holds files that are not a run. Choose a new or empty folder.")
         if (self.path / "model").exists() and not list_checkpoints(self.path):
@@ -70,10 +74,8 @@ class RunFolder:
                 f"output={self.path} holds another run: {'; '.join(changes)}. "
                 "Choose another output, or restore those settings to continue it."
             )
-        if not self.has_progress:
-            self.write_config(config)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -83,6 +85,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after the checkpoint of `step`, since those steps are about to be made again."""
+        self.check_claim()
         for name in LOGS:
             if (self.path / f"{name}.jsonl").is_file():
                 kept = [row for row in self.read(name) if step and row["step"] <= step]
@@ -98,5 +101,12 @@ class RunFolder:
             raise UserError(f"{path} has a line that is not JSON: {one_line(error)}. Remove that line.") from error
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
-        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+        self.check_claim()
+        path = self.path / f"{name}.jsonl"
+        with atomic.writing(path), path.open("a", encoding="utf-8") as file:
             file.writelines(f"{to_json(row)}\n" for row in rows)
+
+    def sync_logs(self) -> None:
+        """Before a checkpoint counts, so that a machine that loses power loses none of its steps' rows."""
+        for path in self.path.glob("*.jsonl"):
+            atomic.sync(path)

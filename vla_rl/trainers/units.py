@@ -37,6 +37,9 @@ class Units:
         self.current = torch.zeros_like(self.old)
         """Log-probs as last scored. A ratio over several passes reads its other units here."""
         self.reference: Tensor | None = None
+        self.drawn: Tensor | None = None
+        """Log-probs under the sampler, if some samples are from older weights."""
+        self.is_stale: Tensor | None = None
         self.advantage = torch.zeros_like(self.old)
         self.supervised: Tensor | None = None
         """Under SFT, each unit's loss as last computed."""
@@ -46,9 +49,18 @@ class Units:
         spans = [range(self._starts[row], self._starts[row + 1])[one_pass.units] for row in one_pass.rows]
         return torch.tensor([unit for span in spans for unit in span], dtype=torch.long, device=self.device)
 
+    def by_decision(self, values: Tensor) -> Sequence[Tensor]:
+        return values.cpu().split([one.units for one in self.decisions]) if self.decisions else ()
+
+    def mark_stale(self, step: int) -> None:
+        """Samples whose weights were older than those that `step` starts from need an importance weight."""
+        stale = [any(one.version < step - 1 for one in episode.decisions) for episode in self.episodes]
+        self.is_stale = torch.tensor(stale, dtype=torch.bool, device=self.device)[self.sample]
+        self.drawn = self.sampled(otherwise=self.old).clone()
+
     def sampled(self, otherwise: Tensor) -> Tensor:
         """The log-probs that the units were drawn with, and `otherwise` for decisions that have none."""
-        parts = zip(self.decisions, otherwise.cpu().split([one.units for one in self.decisions]), strict=True)
+        parts = zip(self.decisions, self.by_decision(otherwise), strict=True)
         drawn = [other if one.logprobs is None else one.logprobs.to(other) for one, other in parts]
         return torch.cat(drawn).to(otherwise) if drawn else otherwise
 

@@ -17,8 +17,9 @@ from vla_rl.errors import UserError
 from vla_rl.records import Robot
 from vla_rl.seeds import derive_seed
 from vla_rl.trainers import atomic, checkpoints
+from vla_rl.trainers.checkpoint_files import checksums, files_of, verify
 
-EXPORTED_STEP = ".step"
+EXPORTED_FROM = ".checkpoint"
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Weights:
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds. Tied weights appear once."""
         names = {name for name, _ in (*self.model.named_parameters(), *self.model.named_buffers())} - self.pretrained
-        return {f"model.{name}": tensor for name, tensor in self.model.state_dict().items() if name in names}
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name in names}
 
     def check(self, checkpoint: Path) -> None:
         if checkpoints.read_state(checkpoint)["pretrained"] != self.fingerprint:
@@ -71,12 +72,13 @@ class Weights:
 def restore(config: Config, adapter: ModelAdapter, checkpoint: Path, robots: Sequence[Robot] = ()) -> nn.Module:
     """The policy of a checkpoint: whole, on the CPU, in fp32, with LoRA as it was trained."""
     adapter.fitted = checkpoints.read_state(checkpoint)["fitted"]
+    verify(checkpoint, [checkpoints.STATE_FILE, *files_of(checkpoint, "model")])
     weights = Weights.start(config, adapter, checkpoints.run_of(checkpoint), robots)
     weights.check(checkpoint)
     for weight in weights.model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.float()
-    checkpoints.load(checkpoint, weights.tensors())
+    checkpoints.load(checkpoint, "model", weights.tensors())
     return weights.model
 
 
@@ -85,15 +87,23 @@ def export(config: Config, adapter: ModelAdapter, checkpoint: Path, path: Path) 
     model = restore(config, adapter, checkpoint)
     if config.lora.rank:
         merge_lora(model)
-    scratch = atomic.begin_folder(path)
-    adapter.export(model, scratch)
-    (scratch / EXPORTED_STEP).write_text(str(checkpoints.read_state(checkpoint)["step"]))
-    atomic.publish_folder(path)
+    with atomic.writing(path):
+        scratch = atomic.begin_folder(path)
+        adapter.export(model, scratch)
+        (scratch / EXPORTED_FROM).write_text(_identity(checkpoint))
+        atomic.publish_folder(path)
 
 
 def is_export_of(path: Path, checkpoint: Path) -> bool:
-    stamp = path / EXPORTED_STEP
-    return stamp.is_file() and stamp.read_text() == str(checkpoints.read_state(checkpoint)["step"])
+    stamp = path / EXPORTED_FROM
+    return stamp.is_file() and stamp.read_text() == _identity(checkpoint)
+
+
+def _identity(checkpoint: Path) -> str:
+    """The step is not enough: one that is made again after a damaged checkpoint may have other weights."""
+    recorded = checksums(checkpoint)
+    names = [checkpoints.STATE_FILE, *files_of(checkpoint, "model")]
+    return "".join(f"{name}: {recorded.get(name)}\n" for name in names)
 
 
 def copy_export(source: Path, path: Path) -> None:
@@ -105,5 +115,6 @@ def copy_export(source: Path, path: Path) -> None:
         except OSError:
             shutil.copyfile(file, copy)
 
-    shutil.copytree(source, atomic.begin_folder(path), copy_function=link, dirs_exist_ok=True)
-    atomic.publish_folder(path)
+    with atomic.writing(path):
+        shutil.copytree(source, atomic.begin_folder(path), copy_function=link, dirs_exist_ok=True)
+        atomic.publish_folder(path)

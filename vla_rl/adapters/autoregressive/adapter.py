@@ -12,12 +12,13 @@ from transformers import GradientCheckpointingLayer
 from vla_rl.adapters.autoregressive import attention, kernels, probe
 from vla_rl.adapters.autoregressive.packed import Packed
 from vla_rl.adapters.autoregressive.rows import Rows
+from vla_rl.adapters.autoregressive.tree import grow
 from vla_rl.adapters.autoregressive.vision import vision_parameters
 from vla_rl.adapters.text import TextAdapter, TextConfig
 from vla_rl.config.schema import AdapterConfig, setting
 from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores
-from vla_rl.text.drafts import Chooser
+from vla_rl.text.drafts import Chooser, Draft, skip_draws
 from vla_rl.text.tokens import ANYTHING, Prompt, Tokens
 
 log = logging.getLogger(__name__)
@@ -99,10 +100,29 @@ class AutoregressiveAdapter(TextAdapter):
             log.info("The env or the chat template changes earlier turns. Each such turn is computed from the start.")
         return self.encode(observation)
 
+    def resume(self, decision: Decision) -> Prompt:
+        return Prompt(decision.data.ids[-1:], rendering=decision.prompt.rendering, after=decision, resumes=True)
+
     def sample(self, model: nn.Module, prompts: Sequence[Prompt], sampling: Sampling) -> list[Decision]:
         chooser, drafts = Chooser(self.vocabulary, sampling), self.drafts(prompts, sampling)
+        for draft in drafts:
+            if draft.prompt.resumes and draft.prompt.after:
+                # With the random numbers that an unbroken reply would have met.
+                draft.start = draft.prompt.after.units
+                skip_draws(draft.random, draft.start, self.vocabulary.bias.shape[1])
+            draft.limit = min(draft.limit, sampling.max_new_tokens - draft.start, sampling.pause_after or draft.limit)
         self.path.write(model, drafts, chooser)
-        return [replace(self.decision(draft, chooser), memory=draft.memory) for draft in drafts]
+        return [self._whole(draft, chooser) for draft in drafts]
+
+    def _whole(self, draft: Draft, chooser: Chooser) -> Decision:
+        """The draft as a decision, joined to the part that was written before a pause."""
+        prompt, tokens, logprobs = draft.prompt, chooser.tokens(draft), torch.tensor(draft.logprobs)
+        if prompt.resumes and (begun := prompt.after) and begun.logprobs is not None:
+            prompt, tokens, logprobs = begun.prompt, begun.data.then(tokens), torch.cat([begun.logprobs, logprobs])
+        length = len(tokens.ids)
+        paused = not draft.stopped and length < min(chooser.sampling.max_new_tokens, self.context - prompt.length)
+        reply = "" if paused else self.chat.read(prompt, tokens.ids.tolist(), draft.stopped)
+        return Decision(prompt, reply, length, logprobs, tokens, not (draft.stopped or paused), draft.memory, paused)
 
     def forward(self, model: nn.Module, decisions: Sequence[Decision], units: slice) -> Scores:
         prompts, replies = [decision.prompt for decision in decisions], [decision.data for decision in decisions]
@@ -122,6 +142,12 @@ class AutoregressiveAdapter(TextAdapter):
                 chains.append([row])
         passes = super().plan([decisions[chain[0]] for chain in chains], self.per_pass(micro_batch))
         return [Pass([row for place in one.rows for row in chains[place]]) for one in passes]
+
+    def count_tokens(self, decisions: Sequence[Decision], units: slice) -> int:
+        if isinstance(self.path, Rows):
+            return sum(decision.prompt.length + decision.units - 1 for decision in decisions)
+        trees, _ = grow([decision.prompt for decision in decisions], [decision.data for decision in decisions])
+        return sum(tree.root + tree.rest for tree in trees)
 
     def demonstrate(self, prompt: Prompt, action: Action, seed: int) -> Decision:
         ids = self.reply_ids(prompt, action)

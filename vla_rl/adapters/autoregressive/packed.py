@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vla_rl.adapters.autoregressive.attention import Blocks, Layout, attending
 from vla_rl.adapters.autoregressive.cache import Prefill, SharedCache, States
-from vla_rl.adapters.autoregressive.tree import Piece, Tree, history
+from vla_rl.adapters.autoregressive.tree import Piece, Tree, grow, history
 from vla_rl.adapters.autoregressive.vision import following, media_features, positions
 from vla_rl.records import Scores
 from vla_rl.text.drafts import Chooser, Draft
@@ -26,18 +26,10 @@ class Packed:
 
     def score(self, model: Any, prompts: Sequence[Prompt], replies: Sequence[Tokens], vocabulary: Vocabulary) -> Scores:
         """Score `replies[i]` after `prompts[i]`, all in one row."""
-        trees: dict[Piece, Tree] = {}
-        wanted = []
-        for prompt, reply in zip(prompts, replies, strict=True):
-            # A reply's last token predicts nothing, so it is not fed in.
-            pieces = [*history(prompt), Piece(prompt, tuple(reply.ids[:-1].tolist()))]
-            tree = trees.setdefault(pieces[0], Tree(pieces[0]))
-            wanted.append((tree, [-1, *tree.add(pieces)][-len(reply.ids) :]))
-        hidden = self._run_trees(model, list(trees.values()))
+        trees, wanted = grow(prompts, replies)
+        hidden = self._run_trees(model, trees)
 
-        starts = dict(
-            zip(trees.values(), accumulate((one.root + one.rest for one in trees.values()), initial=0), strict=False)
-        )
+        starts = dict(zip(trees, accumulate((one.root + one.rest for one in trees), initial=0), strict=False))
         predictors = [starts[tree] + tree.root + place for tree, places in wanted for place in places]
         hidden = hidden.index_select(0, torch.tensor(predictors, device=self.device))
         return score_tokens(model.get_output_embeddings(), hidden, replies, vocabulary)
@@ -57,7 +49,7 @@ class Packed:
 
         cache = SharedCache(states, owners, steps=max(draft.limit for draft in drafts) - 1)
         for draft, owner in zip(drafts, owners, strict=True):
-            draft.memory = [states[owner]] if chooser.sampling.continues else None
+            draft.memory = [states[owner]] if chooser.sampling.continues or chooser.sampling.pause_after else None
         del states
         after = {prompt: following(positions(model, prompt), 1) for prompt in prompts}
         while rows := [row for row, draft in enumerate(drafts) if draft.open]:

@@ -59,8 +59,11 @@ class Rows:
         def finished(*_: Any, **__: Any) -> Tensor:
             return torch.tensor([not draft.open for draft in siblings], device=self.device)
 
+        prompt = siblings[0].prompt
+        if prompt.resumes and prompt.after:
+            prompt = _followed_by(model, prompt.after.prompt, prompt.after.data.ids)
         model.generate(
-            **siblings[0].prompt.inputs(self.device),
+            **prompt.inputs(self.device),
             generation_config=GenerationConfig(
                 do_sample=True, num_return_sequences=len(siblings), max_new_tokens=siblings[0].limit
             ),

@@ -1,9 +1,10 @@
 """Conversations as trees of tokens, so that whatever they have in common lies in a packed row once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vla_rl.text.tokens import Prompt
+from vla_rl.text.tokens import Prompt, Tokens
 
 
 class Piece(NamedTuple):
@@ -54,3 +55,15 @@ class Tree:
                 self.rest += piece.size
             path += self._spans.get(piece, ())
         return path
+
+
+def grow(prompts: Sequence[Prompt], replies: Sequence[Tokens]) -> tuple[list[Tree], list[tuple[Tree, list[int]]]]:
+    """The trees that hold these turns, and for each reply the places, from its root's end, that predict its tokens."""
+    trees: dict[Piece, Tree] = {}
+    wanted = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        # A reply's last token predicts nothing, so it is not fed in.
+        pieces = [*history(prompt), Piece(prompt, tuple(reply.ids[:-1].tolist()))]
+        tree = trees.setdefault(pieces[0], Tree(pieces[0]))
+        wanted.append((tree, [-1, *tree.add(pieces)][-len(reply.ids) :]))
+    return list(trees.values()), wanted

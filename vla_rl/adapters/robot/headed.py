@@ -212,6 +212,16 @@ class HeadedAdapter(RobotAdapter):
             passes += [Pass([rows[place] for place in one.rows]) for one in plan]
         return passes
 
+    def count_tokens(self, decisions: Sequence[Decision], units: slice) -> int:
+        """The backbone's tokens, where it has to run, and one for each action of a chunk."""
+        acting = [one for one in decisions if isinstance(one.prompt, Situation)]
+        if not self.vlm:
+            return len(acting) * self.chunk
+        readings = {one.prompt.inputs for one in acting}
+        read = sum(one.prompt.length if one.features is None else len(one.features) for one in readings)
+        texts = [one for one in decisions if not isinstance(one.prompt, Situation)]
+        return read + len(acting) * self.chunk + self.vlm.count_tokens(texts, units)
+
     def forward(self, model: Any, decisions: Sequence[Decision], units: slice) -> Scores:
         if isinstance(decisions[0].prompt, Situation):
             return self.score(model, decisions)

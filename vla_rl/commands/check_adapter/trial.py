@@ -24,6 +24,7 @@ from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.sources import sampling_of
 from vla_rl.tally import Tally
 from vla_rl.trainers.objectives import Objective
+from vla_rl.trainers.pass_size import PassSize
 from vla_rl.trainers.passes import Passes
 from vla_rl.trainers.units import Totals, Units
 from vla_rl.trainers.weights import Weights
@@ -138,7 +139,8 @@ class Trial:
 
     def _passes(self, groups: Sequence[Group], micro_batch: int | None) -> tuple[Units, Passes]:
         units = Units(groups, self.policy.world.device)
-        return units, Passes(self.policy, units, units.decisions[0], micro_batch or self.config.micro_batch, Tally())
+        size = PassSize(self.policy.adapter, micro_batch or self.config.micro_batch)
+        return units, Passes(self.policy, units, units.decisions[0], size, Tally())
 
 
 class _Weighted(Objective):

@@ -1,0 +1,39 @@
+"""Whether a rank is getting on, as the watchdog sees it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._waiting = self._expected = False
+
+    def tick(self) -> None:
+        self._last = time.monotonic()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For other ranks, which is their fault and not this one's."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self.tick()
+            self._waiting = False
+
+    @contextmanager
+    def expected(self) -> Iterator[None]:
+        """Outside this, a rank may take as long as a download or an export needs."""
+        self.tick()
+        self._expected = True
+        try:
+            yield
+        finally:
+            self._expected = False
+
+    @property
+    def overdue(self) -> float:
+        """Seconds for which it has been expected in vain."""
+        return time.monotonic() - self._last if self._expected and not self._waiting else 0.0

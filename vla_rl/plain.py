@@ -1,0 +1,24 @@
+"""Any value as strict JSON, for logs and results."""
+
+import json
+import math
+from typing import Any
+
+
+def to_json(value: Any) -> str:
+    """One line: arrays become lists, NaN and infinity null, and anything else its text."""
+    return json.dumps(_simplified(value), default=str)
+
+
+def plain(value: Any) -> Any:
+    """As it reads back from `to_json`."""
+    return json.loads(to_json(value))
+
+
+def _simplified(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _simplified(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_simplified(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,147 @@
+"""Partial rollouts: a step trains on the first groups to finish, and the others are carried over."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from vla_rl.config.schema import Config
+from vla_rl.data_backends.base import DataBackend
+from vla_rl.parallel import wire
+from vla_rl.parallel.policy import Policy
+from vla_rl.records import Decision, Episode, Group, Observation
+from vla_rl.rollout.collector import Actor, Collector
+from vla_rl.rollout.sources import Rollouts, sampling_of
+from vla_rl.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Held:
+    group: Group
+    born: int
+    """The version of the weights that it began under."""
+    actors: list[Actor]
+    """Its unfinished episodes."""
+
+
+class _Saved(NamedTuple):
+    born: int
+    episodes: list[Episode]
+    unfinished: dict[int, tuple[Observation | None, Decision | None]]
+    """By episode: what an env last showed, and any paused reply."""
+    start: tuple[Observation, str] | None
+    """An env's first observation and label."""
+
+
+class _Fact(NamedTuple):
+    draw: int
+    unfinished: int
+    due: bool
+    """Whether it would be too old in the next step."""
+
+
+class PartialRollouts(Rollouts):
+    """Episodes go on in rounds. Between rounds, new groups take the places of finished episodes.
+
+    No more episodes are in progress than in a synchronous step, and at most one step's worth of groups is carried
+    over. All that reach the age limit therefore fit into the step, so every group that is begun is trained on.
+    """
+
+    def __init__(self, config: Config, policy: Policy, collector: Collector, data: DataBackend) -> None:
+        super().__init__(config, policy, collector, data)
+        self._held: dict[int, _Held] = {}
+        self._saved: dict[int, bytes] = {}
+        self._sampling = replace(sampling_of(config), pause_after=config.rollout.round_tokens)
+        self.stale = config.rollout.staleness > 0
+
+    def share(self, draws: Sequence[int]) -> Sequence[int]:
+        """By draw, since new groups often come one at a time."""
+        return [draw for draw in draws if draw % self.world.size == self.world.rank]
+
+    def supply(self, count: int, tally: Tally) -> list[Group]:
+        with tally.timed("sample", self.world.wait_for_device):
+            groups = self.policy.infer(partial(self._first_to_finish, count, tally))
+        tally.peak("carried_groups", sum(self.world.gather(len(self._held))))
+        return self.rewarded(self.collector.answered(groups), tally)
+
+    def _first_to_finish(self, count: int, tally: Tally, model: nn.Module) -> list[Group]:
+        rollout = self.config.rollout
+        with self.world.together():
+            self._bring_back(tally)
+        most = count + (0 if any(self.world.gather(self._is_due(self.version))) else self.size)
+        while True:
+            mine = [_Fact(draw, len(held.actors), self._is_due(held.born)) for draw, held in self._held.items()]
+            facts = [fact for part in self.world.gather(mine) for fact in part]
+            finished = sorted((fact for fact in facts if not fact.unfinished), key=lambda fact: (not fact.due, fact))
+            if len(finished) >= count and not any(fact.due and fact.unfinished for fact in facts):
+                break
+            places = self.size * rollout.group_size - sum(fact.unfinished for fact in facts)
+            draws = self.stream.take(max(0, min(most - len(facts), places // rollout.group_size)))
+            with self.world.together():
+                self._begin(self.share(draws))
+                self._play_a_round(model)
+        for held in self._held.values():
+            for actor in held.actors:
+                actor.forget()
+        chosen = sorted(fact.draw for fact in finished[:count])
+        return [self._held.pop(draw).group for draw in chosen if draw in self._held]
+
+    def _is_due(self, born: int) -> bool:
+        return self.step - born > self.config.rollout.staleness
+
+    def _begin(self, draws: Sequence[int]) -> None:
+        groups, actors = self.collector.begin(self.tasks(draws), self.config.rollout.group_size)
+        for group in groups:
+            self._held[group.draw] = _Held(group, self.version, [actor for actor in actors if actor.group is group])
+
+    def _play_a_round(self, model: nn.Module) -> None:
+        actors, turns = [actor for draw in sorted(self._held) for actor in self._held[draw].actors], 0
+        while actors and turns < (self.config.rollout.round_turns or turns + 1):
+            going = self.collector.turn(model, actors, self._sampling, self.config.seed)
+            actors, turns = [actor for actor in going if not actor.paused], turns + 1
+        for held in self._held.values():
+            held.actors = [actor for actor in held.actors if not actor.over]
+
+    # Checkpoints
+
+    def state(self) -> tuple[int, dict[int, bytes]]:
+        """A question is left out: its draw says which it was."""
+        carried, in_env = {}, bool(self.collector.envs)
+        for draw, held in self._held.items():
+            unfinished = {one.index: (one.observation if in_env else None, one.paused) for one in held.actors}
+            start = (held.group.task.observation, held.group.task.label) if in_env else None
+            carried[draw] = bytes(wire.encode(_Saved(held.born, held.group.episodes, unfinished, start)))
+        return self.stream.drawn, carried
+
+    def restore(self, step: int, drawn: int, carried: dict[int, bytes]) -> None:
+        super().restore(step, drawn, carried)
+        self._saved = {draw: carried[draw] for draw in self.share(sorted(carried))}
+
+    def _bring_back(self, tally: Tally) -> None:
+        """Continue the saved groups. One that cannot be continued begins again."""
+        lost: dict[int, str] = {}
+        for draw, task in self.tasks(list(self._saved)).items():
+            try:
+                saved = wire.decode(self._saved.pop(draw), self.world.device)
+            except wire.Unreadable as error:
+                lost[draw] = str(error)
+                continue
+            task.observation, task.label = saved.start or (task.observation, task.label)
+            group = Group(task, draw, saved.episodes)
+            actors = [
+                Actor(group, index, seen or task.observation, paused)
+                for index, (seen, paused) in saved.unfinished.items()
+            ]
+            if self.collector.replay(actors):
+                self._held[draw] = _Held(group, saved.born, actors)
+            else:
+                lost[draw] = "its seed and actions did not lead the env to the same state again"
+        for draw, reason in lost.items():
+            log.warning("The carried group %d begins again: %s.", draw, reason)
+        tally.count("dropped_groups", len(lost))
+        self._begin(list(lost))

@@ -1,0 +1,100 @@
+"""The files of a checkpoint's tensors, and their checksums.
+
+Each rank writes its rows of each part to `<part>-<rank>.safetensors`, whose metadata says where they lie in the whole
+tensor. Any number of ranks can therefore read what any other number wrote.
+"""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from vla_rl.errors import UserError, one_line
+from vla_rl.parallel.shards import Shard
+
+CHECKSUMS_FILE = "checksums.json"
+
+
+class Damaged(UserError):
+    def __init__(self, checkpoint: Path, cause: str) -> None:
+        super().__init__(f"{checkpoint} is damaged: {cause}. Use an older checkpoint, or restore this one from a copy.")
+        self.cause = cause
+
+
+def write(path: Path, shards: dict[str, Shard]) -> None:
+    """The values must be contiguous, on the CPU, and share no memory."""
+    places = {name: [shard.start, shard.shape] for name, shard in shards.items()}
+    try:
+        save_file({name: shard.values for name, shard in shards.items()}, path, {"places": json.dumps(places)})
+    except SafetensorError as error:
+        raise OSError(one_line(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors may leave it to its owner alone.
+
+
+def checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+        return f"{file.tell()} bytes, crc32 {crc:08x}"
+
+
+def checksums(checkpoint: Path) -> dict[str, str]:
+    """By file name, as they were when it was written."""
+    try:
+        recorded = json.loads((checkpoint / CHECKSUMS_FILE).read_text())
+    except (OSError, ValueError) as error:
+        raise Damaged(checkpoint, f"{CHECKSUMS_FILE}: {one_line(error)}") from error
+    if not (isinstance(recorded, dict) and recorded and all(Path(name).name == name for name in recorded)):
+        raise Damaged(checkpoint, f"{CHECKSUMS_FILE} does not list its files")
+    return recorded
+
+
+def verify(checkpoint: Path, names: Iterable[str]) -> None:
+    recorded = checksums(checkpoint)
+    for name in names:
+        try:
+            found = checksum(checkpoint / name)
+        except OSError as error:
+            raise Damaged(checkpoint, one_line(error)) from error
+        if found != recorded[name]:
+            raise Damaged(checkpoint, f"{name} was written as {recorded[name]}, and is now {found}")
+
+
+def files_of(checkpoint: Path, part: str) -> list[str]:
+    return [name for name in checksums(checkpoint) if name.startswith(f"{part}-")]
+
+
+class Part:
+    """The model, the optimizer or the reference of a checkpoint. A rank reads only the rows that it holds."""
+
+    def __init__(self, checkpoint: Path, part: str) -> None:
+        self._checkpoint = checkpoint
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._pieces: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        for file_name in files_of(checkpoint, part):
+            try:
+                file = safe_open(checkpoint / file_name, "pt")
+                for name, (start, shape) in json.loads(file.metadata()["places"]).items():
+                    self.shapes[name] = tuple(shape)
+                    self._pieces[name].append((start, file.get_slice(name)))
+            except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+                raise Damaged(checkpoint, f"{file_name}: {one_line(error)}") from error
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if self.shapes.get(name) != shard.shape:
+            raise self.misfit(name)
+        filled = sum(shard.take(rows, start, (rows.get_shape() or [1])[0]) for start, rows in self._pieces[name])
+        if filled != shard.values.numel():
+            raise Damaged(self._checkpoint, f"some rows of {name} are missing")
+
+    def misfit(self, name: str) -> UserError:
+        return UserError(
+            f"{self._checkpoint} does not fit this model, as in the tensor {name}. "
+            "Use the adapter and lora settings that it was trained with."
+        )

@@ -1,0 +1,33 @@
+"""SIGTERM and Ctrl-C during training: the step is finished and saved first."""
+
+import os
+import signal
+import threading
+from typing import Any
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.signal = 0
+        """The number of the one that came, or 0."""
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Once one has come the process is on its way out, and a repeat must not cut that short.
+        for number, handler in self._before.items():
+            if not (self.signal and "TORCHELASTIC_RUN_ID" in os.environ):
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not self.signal:
+            os.write(2, b"\nSaving and stopping after this step. Ctrl-C twice stops at once.\n")
+        self.signal = number
