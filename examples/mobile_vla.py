@@ -4,7 +4,7 @@ vla-rl train adapter=examples/mobile_vla.py:MobileVLA data=examples/mobile_vla.p
 vla-rl train init=runs/nav trust_code=true data=examples/mobile_vla.py:Corridor rollout.max_new_tokens=48
 """
 
-import itertools
+import hashlib
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -45,8 +45,6 @@ class MobileVLA(VLMAdapter):
     So it does not matter how the prompts are laid out, and a group still shares its prompt.
     """
 
-    _next_id = itertools.count(-TOKENS, -TOKENS)
-
     def create_model(self):
         model = super().create_model()
         model.sensors = Sensors(model.get_input_embeddings().embedding_dim)
@@ -70,7 +68,9 @@ class MobileVLA(VLMAdapter):
     def encode(self, observation):
         if getattr(observation, "depth", None) is None or getattr(observation, "points", None) is None:
             raise UserError("MobileVLA needs observations with depth and points.")
-        prompt, own = super().encode(observation), next(self._next_id) + torch.arange(TOKENS)
+        # From the content, not from a counter: prompts that other ranks made may share a pass with this one.
+        digest = hashlib.blake2b(observation.depth.tobytes() + observation.points.tobytes(), digest_size=7).digest()
+        prompt, own = super().encode(observation), torch.arange(TOKENS) - TOKENS * (1 + int.from_bytes(digest))
         end = int((prompt.ids == self.chat.end_of_turn).nonzero()[-1])  # Of the user's turn.
 
         def inserted(row, new):
@@ -85,6 +85,7 @@ class MobileVLA(VLMAdapter):
 
     @contextmanager
     def sensing(self, model, prompts):
+        prompts = [prompt.after.prompt if prompt.resumes else prompt for prompt in prompts]
         prompts, layer = list(dict.fromkeys(prompts)), model.get_input_embeddings()
         keys = torch.cat([prompt.ids[prompt.ids < 0] for prompt in prompts]).to(self.device)
         tokens, plain = torch.cat([model.sensors(*prompt.sensed) for prompt in prompts]), layer.forward

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.support.runs import command, refusal, rows, train
+from tests.support.runs import AGES, STEADY, TOYS, assert_same_run, command, refusal, rows, train
 from vla_rl import check_adapter
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -76,3 +76,11 @@ def test_the_mobile_adapter_learns_what_only_its_sensors_show(mobile, tmp_path):
     grpo = train(tmp_path / "grpo", f"init={sft}", "trust_code=true", data, length, "steps=1", "rollout.groups=2")
     (metrics,) = rows(grpo)
     assert metrics["grad_norm/sensors"] > 0 and metrics["logprob_gap"] < 1e-3
+
+
+def test_the_mobile_adapter_s_prompts_keep_their_sensors_across_samplers_and_pauses(mobile, tmp_path):
+    adapter, *settings = mobile("qwen2_5_vl")
+    settings += [f"adapter={adapter}", f"reward={TOYS}:spread", "rollout.groups=2", "rollout.group_size=2", "steps=1"]
+    settings += ["rollout.max_new_tokens=4", "optim.lr=1e-3", STEADY]
+    apart = ["rollout.workers=2", "rollout.staleness=0", "rollout.round_tokens=2"]
+    assert_same_run(train(tmp_path / "one", *settings), train(tmp_path / "3", *settings, *apart, ranks=3), but=AGES)

@@ -10,7 +10,7 @@ import transformers
 
 from tests.support import tiny
 from tests.support.ranks import launch
-from tests.support.runs import policy_for
+from tests.support.runs import end_often, policy_for
 from vla_rl import Observation, Sampling, UserError, Video
 from vla_rl.adapters.autoregressive import kernels, packed
 from vla_rl.adapters.autoregressive.packed import Packed
@@ -42,13 +42,6 @@ def sample(policy, seen, size=3, **sampling):
 
 def rescore(policy, decisions):
     return policy.score(lambda model: policy.adapter.forward(model, decisions, slice(None)))
-
-
-def end_often(policy):
-    """Make a fifth of the vocabulary end a reply, so that lengths vary."""
-    policy.model.generation_config.eos_token_id = [256, *range(200, 250)]
-    policy.infer(policy.adapter.prepare)
-    return policy
 
 
 def plain_logprobs(folder, seen, ids, temperature):

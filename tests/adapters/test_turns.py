@@ -9,10 +9,10 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.adapters.test_scoring import VLMS, end_often, gradients, rescore
+from tests.adapters.test_scoring import VLMS, gradients, rescore
 from tests.support import tiny
 from tests.support.robots import pool
-from tests.support.runs import TOYS, policy_for
+from tests.support.runs import TOYS, end_often, policy_for
 from vla_rl import Env, Observation, Sampling, Task, Transition
 from vla_rl.envs.grid import Grid
 from vla_rl.rollout.collector import Collector

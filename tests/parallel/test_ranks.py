@@ -2,14 +2,13 @@ import json
 import math
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 from torch.nn import Parameter
 
 from tests.support import tiny
-from tests.support.ranks import LOOPBACK, free_port, launch
+from tests.support.ranks import LOOPBACK, free_port, launch, torchrun
 from tests.support.runs import DIGITS, TOYS, exported, refusal, rows, train
 
 
@@ -105,8 +104,7 @@ def test_fsdp_keeps_half_of_everything_on_each_rank_and_embeddings_tied(tmp_path
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_tiny_qwen_learns_to_read_an_image_under_torchrun(tmp_path, model, parallel):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "vla_rl.train"]
+    launcher = torchrun("--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
     settings = [*model("qwen2_5_vl"), f"data={TOYS}:Colours", "lora.rank=0", f"parallel={parallel}", "steps=40"]
     settings += ["rollout.groups=4", "rollout.group_size=32", "micro_batch=64", "rollout.max_new_tokens=1"]
     settings += ["optim.lr=2e-3", "validation.every=1000", f"output={tmp_path}"]

@@ -20,6 +20,11 @@ class Outcome(NamedTuple):
     err: str
 
 
+def torchrun(*options):
+    """The start of a command line. `options` are torchrun's."""
+    return [sys.executable, "-m", "torch.distributed.run", *map(str, options), "-m", "vla_rl.train"]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -38,8 +43,11 @@ def _rank(arguments, environment, folder, function):
     sys.exit((function or main)(arguments))
 
 
-def launch(size, *arguments, function=None, **environment):
-    """Each rank's outcome. Unlike torchrun, this never ends a rank because another has failed: a hang shows."""
+def launch(size, *arguments, function=None, frozen=None, **environment):
+    """Each rank's outcome. Unlike torchrun, this never ends a rank because another has failed: a hang shows.
+
+    The rank `frozen` is not waited for.
+    """
     shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= LOOPBACK | environment
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +61,7 @@ def launch(size, *arguments, function=None, **environment):
         for process in ranks:
             process.start()
         try:
-            for process in ranks:
+            for process in (process for rank, process in enumerate(ranks) if rank != frozen):
                 process.join(HANG_SECONDS)
                 assert not process.is_alive(), "a rank hung"
         finally:

@@ -18,10 +18,14 @@ from vla_rl.parallel.world import World
 from vla_rl.trainers.weights import Weights
 
 TOYS = Path(__file__).with_name("toys.py")
+FAULTY = TOYS.with_name("faulty.py")
 DIGITS = [f"adapter={TOYS}:Unmask", f"data={TOYS}:Digits", "rollout.groups=3", "rollout.group_size=4", "optim.lr=1e-2"]
 # Adam divides by the gradient's size. With the usual epsilon, it blows the rounding noise of a zero gradient up to
 # a whole step.
 STEADY = "optim.eps=1e-4"
+QUEUE = ("queue_depth", "time/")
+AGES = (*QUEUE, "age/", "dropped_groups", "carried_groups")
+"""Metrics that only asynchronous and partial runs have."""
 
 
 def in_process(*arguments):
@@ -64,10 +68,11 @@ def exported(run):
     return load_file(run / "model" / "model.safetensors")
 
 
-def assert_same_run(one, other):
-    """Equal samples, and metrics and weights that are equal up to rounding."""
+def assert_same_run(one, other, but=()):
+    """Equal samples, and metrics and weights that are equal up to rounding. `but` starts the names of other metrics."""
     assert rows(one, "samples") and _rounded(rows(one, "samples")) == _rounded(rows(other, "samples"))
-    for mine, theirs in zip(rows(one), rows(other), strict=True):
+    for pair in zip(rows(one), rows(other), strict=True):
+        mine, theirs = ({name: row[name] for name in row if not name.startswith(but)} for row in pair)
         assert mine.keys() == theirs.keys()
         for name in mine:
             if None in (mine[name], theirs[name]):
@@ -89,6 +94,13 @@ def policy_for(*settings, robots=()):
     adapter = assembly.make_adapter(config, world)
     model = Weights.start(config, adapter, None, robots).model
     return Policy(adapter, model, world, activation_checkpointing=bool(config.activation_checkpointing))
+
+
+def end_often(policy):
+    """Make a fifth of the vocabulary end a reply, so that lengths vary."""
+    policy.model.generation_config.eos_token_id = [256, *range(200, 250)]
+    policy.infer(policy.adapter.prepare)
+    return policy
 
 
 def write_rows(path, records):

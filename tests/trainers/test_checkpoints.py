@@ -1,17 +1,40 @@
+import errno
+import fcntl
 import json
+import os
+import resource
 import shutil
+import signal
+import time
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests.support import tiny
 from tests.support.ranks import launch
-from tests.support.runs import DIGITS, TOYS, assert_same_run, command, exported, refusal, rows, train, write_rows
+from tests.support.runs import (
+    DIGITS,
+    STEADY,
+    TOYS,
+    assert_same_run,
+    command,
+    exported,
+    in_process,
+    refusal,
+    rows,
+    train,
+    write_rows,
+)
 from vla_rl import Observation
+from vla_rl.cli import main
 from vla_rl.commands import assembly
 from vla_rl.commands.train import build_trainer
+from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
+from vla_rl.trainers import checkpoint_files
 from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.run_folder import RunFolder
 
@@ -135,6 +158,95 @@ def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
     state = json.loads((checkpoint / "state.json").read_text())
     (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 3}))
     assert "has format 3" in refusal(*again)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-3] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink, lambda path: path.write_bytes(b"")])
+def test_any_damaged_file_of_the_newest_checkpoint_costs_only_its_own_steps(tmp_path, harm):
+    settings = [*DIGITS, *KL, "save.every=2", "save.keep=2", "rollout.groups=2"]
+    whole, start = train(tmp_path / "whole", *settings, "steps=5"), train(tmp_path / "start", *settings, "steps=4")
+    files = sorted(path.name for path in (start / "checkpoints/step-4").iterdir())
+    assert len(files) == 6
+    for name in files:
+        run = shutil.copytree(start, tmp_path / f"run-{name}")
+        harm(run / "checkpoints/step-4" / name)
+        code, _, err = in_process("train", *settings, "steps=5", f"output={run}")
+        assert code == 0 and "step-4 is damaged" in err and "Continuing from" in err and "step-2." in err, name
+        assert saved(run) == ["damaged-1-step-4", "step-4", "step-5"]
+        torch.testing.assert_close(exported(run), exported(whole), atol=0, rtol=0)
+        assert [row["step"] for row in rows(run)] == [1, 2, 3, 4, 5]
+
+
+def test_damage_that_only_another_rank_reads_is_agreed_on(tmp_path):
+    settings = [*DIGITS, STEADY, "save.every=1", "parallel=fsdp"]
+    run = train(tmp_path / "run", *settings, "steps=2", ranks=2)
+    flip_a_bit(run / "checkpoints/step-2/model-0.safetensors")
+    assert "step-2 is damaged" in refusal("predict", f"run={run}", "prompt=1", "trust_code=true")
+    assert_same_run(train(tmp_path / "whole", *settings, "steps=3"), train(run, *settings, "steps=3", ranks=3))
+
+
+@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_full_disk_never_costs_the_older_checkpoint(tmp_path, background, ranks):
+    settings = [*DIGITS, STEADY, "save.every=2", "save.keep=1", f"save.background={background}", "log.samples=1"]
+    run = train(tmp_path / "run", *settings, "steps=2")
+    before = contents(run / "checkpoints")
+    for outcome in launch(ranks, "train", *settings, "steps=6", f"output={run}", function=with_little_room):
+        assert outcome.code == 2 and "Traceback" not in outcome.err
+        assert "Cannot write" in outcome.err and "step-4" in outcome.err
+    assert contents(run / "checkpoints") == before
+    assert_same_run(train(tmp_path / "whole", *settings, "steps=6"), train(run, *settings, "steps=6"))
+
+
+def with_little_room(arguments):
+    """The kernel refuses this process's larger files, on the last rank only."""
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000 if os.environ["RANK"] == "0" else 2000,) * 2)
+    return main(arguments)
+
+
+def test_a_log_that_cannot_be_written_is_a_message(tmp_path):
+    folder = RunFolder(tmp_path)
+    (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+    with pytest.raises(UserError, match=r"metrics.jsonl.*No space left.*Free some space"):
+        folder.append("metrics", [{"step": 1}])
+
+
+def test_a_background_save_holds_its_own_step_s_weights(tmp_path, monkeypatch):
+    """The files are written only once the next step has changed the weights."""
+    write, metrics = checkpoint_files.write, tmp_path / "late/metrics.jsonl"
+
+    def late(path, shards):
+        while path.parent.name.endswith("step-2") and metrics.read_text().count("\n") < 3:
+            time.sleep(0.01)
+        write(path, shards)
+
+    settings = [*DIGITS, *KL, "steps=4", "save.every=2"]
+    plain = train(tmp_path / "plain", *settings, "save.background=false")
+    monkeypatch.setattr(checkpoint_files, "write", late)
+    run = train(tmp_path / "late", *settings)
+    for part in ("model", "optimizer"):
+        found, expected = (load_file(one / f"checkpoints/step-2/{part}-0.safetensors") for one in (run, plain))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_without_locks_the_earlier_job_stops(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    earlier = RunFolder(tmp_path)
+    earlier.claim(assembly.configure(DIGITS, World()))
+    train(tmp_path, *DIGITS, "steps=1")
+    with pytest.raises(UserError, match="taken over"):
+        earlier.append("metrics", [{"step": 1}])
+    assert len(rows(tmp_path)) == 1
 
 
 def test_other_frozen_weights_under_the_same_name_are_noticed(tmp_path, model_folder):

@@ -55,12 +55,18 @@ class Table(ModelAdapter):
         return Scores(logprobs, logprobs.sin())
 
 
-def make_groups(rewards=REWARDS):
+LAG = noise(3, 0.4)
+"""How far the weights had moved since they drew the samples."""
+
+
+def make_groups(rewards=REWARDS, stale=False):
+    """If `stale`, the weights of an earlier step drew all but the first episode."""
     units = iter(range(UNITS))
 
     def decision(length):
         mine = torch.tensor([next(units) for _ in range(length)])
-        return Decision(None, "", length, START[mine], mine)
+        is_old = stale and int(mine[0]) > 0
+        return Decision(None, "", length, (START - LAG * stale)[mine], mine, version=-is_old)
 
     return [
         Group(Task(""), draw, [Episode([*map(decision, one)], reward) for one, reward in zip(*group, strict=True)])
@@ -68,7 +74,7 @@ def make_groups(rewards=REWARDS):
     ]
 
 
-def trainer_gradients(settings, world, rewards=REWARDS, drift=DRIFT):
+def trainer_gradients(settings, world, rewards=REWARDS, drift=DRIFT, stale=False):
     """The gradient of each update of one step, the step's metrics and the adapter."""
     config = load_config([f"adapter={TOYS}:Unmask", "rollout.max_new_tokens=32", "loss.weight_cap=1.1", *settings])
     adapter = Table(config.adapter)
@@ -81,12 +87,18 @@ def trainer_gradients(settings, world, rewards=REWARDS, drift=DRIFT):
         weight.grad, weight.data = None, weight.data + drift
         return {"model": 1.0}
 
-    learner.optimizer.step, tally, groups = step, Tally(), make_groups(rewards)
-    learner.update(Batch(list(world.share(groups)), [0, 1], groups[0].episodes[0].decisions[0]), 1, tally)
+    learner.optimizer.step, tally, groups = step, Tally(), make_groups(rewards, stale)
+    learner.update(Batch(list(world.share(groups)), [0, 1], groups[0].episodes[0].decisions[0], stale=stale), 1, tally)
     return seen, Tally.merge(world.gather(tally)), adapter
 
 
-def formula(settings, logprobs):
+def pooled(values, episode, ratio):
+    by_decision = [part.sum().expand(len(part)) for part in values.split([one.units for one in episode.decisions])]
+    whole = {"unit": values, "sample_mean": values.mean(), "sample_sum": values.sum()}
+    return whole.get(ratio, torch.cat(by_decision)).expand(len(values))
+
+
+def formula(settings, logprobs, stale=False):
     config = load_config([f"adapter={TOYS}:Unmask", "loss.weight_cap=1.1", *settings]).loss
     logprobs, per_sample = logprobs.clone().requires_grad_(), []
     for group in make_groups():
@@ -102,15 +114,15 @@ def formula(settings, logprobs):
         }[config.advantage].nan_to_num()
         for episode, span, advantage in zip(group.episodes, spans, credit, strict=True):
             change = logprobs[span] - START[span]
-            by_decision = [part.sum().expand(len(part)) for part in change.split([d.units for d in episode.decisions])]
-            pooled = {"unit": change, "sample_mean": change.mean(), "sample_sum": change.sum()}
-            ratio = pooled.get(config.ratio, torch.cat(by_decision)).exp().expand(len(span))
+            ratio = pooled(change, episode, config.ratio).exp()
             if config.clip == "weight":
                 losses = -ratio.detach().clamp(max=1.1) * advantage * logprobs[span]
             else:
                 losses = -torch.min(
                     ratio * advantage, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantage
                 )
+            if stale and span[0] > 0:
+                losses = losses * pooled(LAG[span], episode, config.ratio).exp().clamp(max=2)
             if not config.kl_in_reward:
                 d = REFERENCE[span] - logprobs[span]
                 losses = losses + config.kl * change.exp() * (d.exp() - d - 1)
@@ -123,14 +135,14 @@ def formula(settings, logprobs):
     return loss.item(), torch.autograd.grad(loss, logprobs)[0]
 
 
-def check_variant(settings, world):
+def check_variant(settings, world, stale=False):
     for kl in (0, 0.1):
         settings = [*settings, f"loss.kl={kl}"]
-        losses, expected = zip(formula(settings, START), formula(settings, START + DRIFT), strict=True)
+        losses, expected = zip(formula(settings, START, stale), formula(settings, START + DRIFT, stale), strict=True)
         for micro_batch in (1, 2, 100):
             for epochs in (1, 2):
                 cut = [f"micro_batch={micro_batch}", f"trainer.epochs={epochs}"]
-                gradients, metrics, _ = trainer_gradients([*settings, *cut], world)
+                gradients, metrics, _ = trainer_gradients([*settings, *cut], world, stale=stale)
                 torch.testing.assert_close(gradients, list(expected[:epochs]), atol=1e-6, rtol=1e-4)
                 assert metrics["loss"] == pytest.approx(sum(losses[:epochs]) / epochs, abs=1e-5)
                 assert (metrics["clip_share"] > 0) == (epochs == 2)
@@ -141,11 +153,24 @@ def test_loss_and_gradient_follow_the_formula_however_the_work_is_cut(settings):
     check_variant(settings, World())
 
 
+@pytest.mark.parametrize("settings", VARIANTS, ids=" ".join)
+def test_stale_samples_get_a_truncated_weight_on_the_policy_term_alone(settings):
+    check_variant(settings, World(), stale=True)
+
+
+def test_the_stale_weights_are_logged():
+    _, metrics, _ = trainer_gradients([], World(), stale=True)
+    weights = torch.cat([torch.ones(1), LAG[1:].exp()])
+    assert metrics["stale/weight"] == pytest.approx(weights.clamp(max=2).mean().item())
+    assert metrics["stale/capped_share"] == pytest.approx((weights > 2).float().mean().item()) != 0
+
+
 def check_all_variants(_):
     world = World()
     world.use_device("cpu")
     for settings in VARIANTS:
         check_variant(settings, world)
+    check_variant(["loss=rloo"], world, stale=True)
     world.close()
 
 

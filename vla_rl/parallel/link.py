@@ -40,7 +40,8 @@ class Link:
     @property
     def waiting(self) -> int:
         """Rounds that have arrived and are unread."""
-        return self._inbox.qsize()
+        with self._inbox.mutex:
+            return sum(messages is not None for messages in self._inbox.queue)
 
     def send(self, messages: Round) -> None:
         self._outbox.put(messages)

@@ -1,6 +1,7 @@
 """An adapter's model on its device, alone or under DDP or FSDP2, behind four calls: infer, score, backward, reduce."""
 
 import ctypes
+import inspect
 import platform
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,6 +19,10 @@ from vla_rl.adapters.base import ModelAdapter
 from vla_rl.parallel.world import World
 
 T = TypeVar("T")
+
+# Each rank keeps its own buffers. Older torch has another name for the option.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False}
 
 
 class _Root(nn.Module):
@@ -59,7 +64,7 @@ class Policy:
         else:
             self._place(model, world.device)
         if parallel == "ddp" and world.size > 1:
-            self._ddp = DistributedDataParallel(self._root, process_group=world.group, broadcast_buffers=False)
+            self._ddp = DistributedDataParallel(self._root, process_group=world.group, **OWN_BUFFERS)
         with world.together():
             self.score(adapter.prepare)  # Not `infer`, which would gather the whole model.
         for sharded_layer in self._layers:

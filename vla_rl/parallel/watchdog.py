@@ -53,12 +53,21 @@ class Watchdog:
                 thread.join()
             self._job.gather(None)  # The store's host may leave only when nobody beats any more.
         elif is_lost_connection(error):
-            raise RankLost(self._find_the_dead(error)) from error
+            verdict = self._find_the_dead(error)
+            self._leave()
+            raise RankLost(verdict) from error
         else:
-            self._stop.set()
+            self._stop.set()  # So that it reports its error itself.
             with contextlib.suppress(dist.DistError):
                 cause = str(error) if isinstance(error, UserError) else describe(error)
                 self._post(f"Rank {self._job.rank} failed: {cause}")
+            self._leave()
+
+    def _leave(self) -> None:
+        """Without torchrun, the store ends with rank 0. The others must have read the verdict by then."""
+        self._stop.set()
+        if self._job.is_main:
+            time.sleep(4 * BEAT_SECONDS)
 
     def _post(self, verdict: str) -> str:
         """The verdict that stands: the first."""
@@ -122,4 +131,5 @@ class Watchdog:
         """The main thread may be in a call that never returns. Checkpoints are whole or absent whenever this comes."""
         if not self._stop.is_set():
             os.write(2, f"\nerror: {verdict}\n".encode(errors="backslashreplace"))
+            self._leave()
             os._exit(1)

@@ -7,6 +7,7 @@ written once, so siblings still share one prompt when they arrive.
 import dataclasses
 import json
 import math
+import re
 import sys
 from collections import OrderedDict, UserDict
 from functools import cache
@@ -24,6 +25,7 @@ from vla_rl.records import Reply
 PREFIX, ALIGNMENT = 8, 16
 PLAIN = (type(None), bool, int, float, str)
 COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+ARRAY_KINDS = "biufcSU"
 CPU = torch.device("cpu")
 
 Bytes = bytes | bytearray | memoryview
@@ -54,7 +56,7 @@ def decode(message: Bytes, device: torch.device = CPU) -> Any:
     try:
         tree = json.loads(bytes(view[PREFIX : PREFIX + length]))
         return _Reader(view[_aligned(PREFIX + length) :], device).read(tree)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
         raise Unreadable(one_line(error)) from error
 
 
@@ -113,7 +115,7 @@ class _Writer:
             raw = value.detach().contiguous().reshape(-1)
             raw = raw.as_strided(raw.shape, (1,)).view(torch.uint8)  # A single element may have any stride.
             return ["tensor", self._add(raw), str(value.dtype), list(value.shape), value.device.type != "cpu"]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in ARRAY_KINDS:
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return [kind, self._add_bytes(value.tobytes()), value.dtype.str, list(value.shape)]
         if isinstance(value, bytes | bytearray):
@@ -173,6 +175,8 @@ class _Reader:
         return tensor.to(self._device) if accelerated else tensor
 
     def _array(self, offset: int, type_name: str, shape: list[int]) -> np.ndarray:
+        if not re.fullmatch(rf"[<>|][{ARRAY_KINDS}]\d+", type_name):
+            raise ValueError(f"there is no array of {type_name}")
         dtype = np.dtype(type_name)
         return np.frombuffer(self._span(offset, math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 

@@ -1,0 +1,70 @@
+"""Ranks that are told to stop, die, freeze, hang or fail."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+import torch
+
+from tests.support.ranks import LOOPBACK, free_port, launch, torchrun
+from tests.support.runs import DIGITS, FAULTY, STEADY, assert_same_run, exported, rows, train
+
+UNLUCKY = [*DIGITS, f"adapter={FAULTY}:Unlucky", "rollout.groups=4", STEADY, "steps=8"]
+
+
+def fault(kind, rank, method="sample", call=3):
+    return {"FAULT": kind, "FAULTY_RANK": str(rank), "FAULTY_METHOD": method, "FAULTY_CALL": str(call)}
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "rank", "more"),
+    [
+        ("SIGTERM", 1, 0, []),
+        ("SIGINT", 1, 0, []),
+        ("SIGTERM", 2, 1, ["parallel=fsdp"]),
+        ("SIGINT", 3, 2, ["rollout.workers=2", "rollout.staleness=0"]),
+    ],
+)
+def test_a_signal_to_any_rank_saves_and_stops_all(tmp_path, name, ranks, rank, more):
+    settings, run = [*UNLUCKY, *more], tmp_path / "run"
+    for outcome in launch(ranks, "train", *settings, f"output={run}", **fault(name, rank)):
+        assert (outcome.code, outcome.out) == (128 + getattr(signal, name), ""), outcome.err
+        assert "Stopped after step 3" in outcome.err and "Traceback" not in outcome.err
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-3"] and len(rows(run)) == 3
+    whole = train(tmp_path / "whole", *settings, ranks=ranks)
+    torch.testing.assert_close(exported(train(run, *settings, ranks=ranks)), exported(whole), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank", "method", "more", "expected"),
+    [
+        ("SIGKILL", 1, "sample", [], "Rank 1 died"),
+        ("SIGKILL", 0, "forward", [], "Rank 0, or the machine"),
+        ("SIGKILL", 2, "sample", ["rollout.workers=1"], "Rank 2 died"),
+        ("SIGSTOP", 1, "forward", ["parallel=fsdp"], "Rank 1 has given no sign of life"),
+        ("SIGSTOP", 0, "sample", [], "Rank 0, or the machine"),
+        ("hang", 1, "forward", ["parallel=fsdp"], "Rank 1 has been stuck for"),
+        ("hang", 2, "sample", ["rollout.workers=1"], "faulty.py, line"),
+        ("raise", 1, "forward", ["parallel=fsdp"], "Rank 1 failed: ZeroDivisionError"),
+        ("raise", 2, "sample", ["rollout.workers=1"], "Rank 2 failed: ZeroDivisionError"),
+    ],
+)
+def test_a_lost_rank_ends_the_job_and_is_named(tmp_path, kind, rank, method, more, expected):
+    settings = ["train", *UNLUCKY, *more, "parallel.timeout=4", f"output={tmp_path}"]
+    outcomes = launch(3, *settings, frozen=rank if kind == "SIGSTOP" else None, **fault(kind, rank, method))
+    assert ("Traceback" in outcomes.pop(rank).err) == (kind == "raise")
+    for outcome in outcomes:
+        assert outcome.code == 1 and expected in outcome.err and "Traceback" not in outcome.err, outcome.err
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
+    """Each attempt loses its second rank in its fifth step, until few enough are left."""
+    settings = [*UNLUCKY, "parallel=fsdp", "save.every=2", "save.background=false"]
+    options = ["--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    environment = os.environ | LOOPBACK | fault("SIGKILL", 1, call=5)
+    done = subprocess.run(
+        [*torchrun(*options), *settings, f"output={tmp_path}/run"], env=environment, capture_output=True, timeout=300
+    )
+    assert done.returncode == 0 and b"Continuing from" in done.stderr, done.stderr.decode()
+    assert_same_run(train(tmp_path / "whole", *settings), tmp_path / "run")
