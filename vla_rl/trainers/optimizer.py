@@ -9,6 +9,7 @@ from vla_rl.config.schema import OptimConfig
 from vla_rl.errors import UserError, unknown
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.shards import Shard, local
+from vla_rl.trainers.moments import Moments
 
 
 def lr_share(config: OptimConfig, step: int) -> float:
@@ -37,34 +38,22 @@ class Optimizer:
             if name not in self.groups:
                 raise unknown("trained parameter group in optim", name, self.groups)
 
-        self._adamw = torch.optim.AdamW(
-            [
-                {"params": some, "name": name, "weight_decay": config.weight_decay if decays else 0.0}
-                for name, weights in self.groups.items()
-                for decays in (True, False)
-                if (some := [weight for weight in weights if (weight.ndim > 1) == decays])
-            ],
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            fused=True,
-        )
-        # Made now, not at the first step, so that a checkpoint always has the same keys and can load in place.
-        for weight in policy.trained().values():
-            self._adamw.state[weight] = {
-                "step": torch.zeros((), device=policy.world.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
+        self.moments = Moments(policy.trained(), config, policy.world, offload)
+        names = {id(weight): name for name, weight in policy.trained().items()}
+        self._alike = [
+            (group, some, config.weight_decay if decays else 0.0)
+            for group, weights in self.groups.items()
+            for decays in (True, False)
+            if (some := [names[id(weight)] for weight in weights if (weight.ndim > 1) == decays])
+        ]
 
     def state(self) -> Iterator[tuple[str, Shard]]:
-        """What a checkpoint holds, as `<parameter>.<moment>`."""
-        for name, weight in self._policy.trained().items():
-            yield from ((f"{name}.{key}", Shard.of(value)) for key, value in self._adamw.state[weight].items())
+        """What a checkpoint holds, as `<parameter>.<moment>`. It is the same for any `bits`, offloaded or not."""
+        return self.moments.state()
 
     def load(self, fill: Callable[[str, Shard], None]) -> None:
         """`fill` writes a saved tensor's rows into the shard that it is given."""
-        for name, shard in self.state():
-            fill(name, shard)
+        self.moments.load(fill)
 
     def rates(self, step: int) -> dict[str, float]:
         share = lr_share(self._config, step)
@@ -93,10 +82,9 @@ class Optimizer:
                 if scales[name] * overall < 1:
                     torch._foreach_mul_(group, scales[name] * overall)
             rates = self.rates(step)
-            for settings in self._adamw.param_groups:
-                settings["lr"] = rates[settings["name"]]
-            self._adamw.step()
-        self._adamw.zero_grad()
+            self.moments.step([(names, rates[group], decay) for group, names, decay in self._alike])
+        for weight in self._policy.trained().values():
+            weight.grad = None
         return norms
 
 
