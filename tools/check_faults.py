@@ -31,11 +31,6 @@ RUNS = {
 }
 
 
-def ranks_of(job):
-    found = [path.read_text() for path in Path(f"/proc/{job.pid}/task").glob("*/children")]
-    return sorted(map(int, " ".join(found).split()))
-
-
 def wait_until(condition, job):
     while not condition():
         if job.poll() is not None:
@@ -45,8 +40,8 @@ def wait_until(condition, job):
 
 def kill_one(job, count, run, dice, in_a_save, earlier):
     """Returns the attempt's processes, and what the run was doing."""
-    wait_until(lambda: len(set(ranks_of(job)) - earlier) == count, job)
-    processes, began, metrics = sorted(set(ranks_of(job)) - earlier), time.time(), run / "metrics.jsonl"
+    wait_until(lambda: len(set(jobs.ranks_of(job)) - earlier) == count, job)
+    processes, began, metrics = sorted(set(jobs.ranks_of(job)) - earlier), time.time(), run / "metrics.jsonl"
 
     def saving():
         try:

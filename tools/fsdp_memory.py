@@ -1,30 +1,32 @@
 """Measures what a rank holds while a run starts and saves a checkpoint. Linux only: `python -m tools.fsdp_memory`.
 
 The model is a Llama of 400 million random weights, stored in bf16: 1.6 GB in the fp32 that it is trained in. Memory
-is the peak of a process's anonymous pages above their level at its start. Mapped files are not counted, since the
-kernel shares them between ranks and drops them at will.
+is the peak of a process's anonymous pages above their level at its start.
 """
 
 import json
-import re
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import torch
 import transformers
 
 from tests.support import tiny
 from tests.support.ranks import launch
+from tools.jobs import anonymous_gb
 from vla_rl.commands import assembly
 from vla_rl.commands.train import build_trainer
 from vla_rl.parallel.world import World
 from vla_rl.trainers.run_folder import RunFolder
 
-
-def anonymous_gb():
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+LAYOUTS = {
+    "1 rank": (1, ["parallel=fsdp"]),
+    "2 ranks": (2, ["parallel=fsdp"]),
+    "4 ranks": (4, ["parallel=fsdp"]),
+    "2 x 2 hybrid": (4, ["parallel=hsdp", "parallel.shard_size=2"]),
+}
+CASES = {"LoRA 8": ["lora.rank=8"], "all weights": ["lora.rank=0"], "8-bit AdamW": ["lora.rank=0", "optim.bits=8"]}
 
 
 def measure(arguments):
@@ -52,14 +54,14 @@ def main():
         sizes = {"hidden_size": 1024, "intermediate_size": 4400, "num_hidden_layers": 24, "initializer_range": 0.02}
         config = transformers.LlamaConfig(**tiny.TEXT | sizes)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        for rank in (8, 0):
-            for ranks in (1, 2, 4):
-                settings = ["adapter=causal_lm", f"adapter.model={folder}", f"lora.rank={rank}", "parallel=fsdp"]
+        for case, trained in CASES.items():
+            for layout, (ranks, own) in LAYOUTS.items():
+                settings = ["adapter=causal_lm", f"adapter.model={folder}", *trained, *own]
                 with tempfile.TemporaryDirectory() as run:
                     outcomes = launch(ranks, *settings, "device=cpu", f"output={run}", function=measure)
                 assert all(outcome.code == 0 for outcome in outcomes), outcomes
                 start, save = map(max, zip(*(json.loads(outcome.out) for outcome in outcomes), strict=True))
-                print(f"lora.rank={rank}, {ranks} ranks: {start:.2f} GB to start, {save:.2f} GB to save", flush=True)
+                print(f"{case}, {layout}: {start:.2f} GB to start, {save:.2f} GB to save", flush=True)
 
 
 if __name__ == "__main__":

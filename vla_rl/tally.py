@@ -3,8 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+# What each timed phase runs inside, given its name. The profiler sets it.
+phase_marker: ContextVar[Callable[[str], AbstractContextManager[object]]] = ContextVar("marker", default=nullcontext)
 
 
 @dataclass
@@ -34,8 +38,9 @@ class Tally:
     def timed(self, phase: str, wait: Callable[[], None]) -> Iterator[None]:
         """Add the time spent inside, and in `wait` for the device, to `time/<phase>`. The slowest rank counts."""
         start = time.perf_counter()
-        yield
-        wait()
+        with phase_marker.get()(phase):
+            yield
+            wait()
         name = f"time/{phase}"
         self._peaks[name] = self._peaks.get(name, 0.0) + time.perf_counter() - start
 

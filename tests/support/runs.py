@@ -77,7 +77,7 @@ def assert_same_run(one, other, but=()):
         for name in mine:
             if None in (mine[name], theirs[name]):
                 assert mine[name] is theirs[name], (mine["step"], name)
-            elif not any(word in name for word in ("time", "per_second", "memory")):
+            elif not any(word in name for word in ("time", "per_second", "memory", "mfu", "utilisation")):
                 assert mine[name] == pytest.approx(theirs[name], rel=1e-3, abs=3e-5), (mine["step"], name)
     torch.testing.assert_close(exported(one), exported(other), atol=2e-5, rtol=0)
 

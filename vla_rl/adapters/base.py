@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from vla_rl.adapters.flops import Flops
 from vla_rl.config.schema import AdapterConfig
 from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Group, Observation, Pass, Robot, Sampling, Scores, Task
@@ -148,6 +149,11 @@ class ModelAdapter(ABC):
     def count_flops(self, model: nn.Module, decisions: Sequence[Decision]) -> float | None:
         """Of scoring these once, without gradients, for the `mfu` metric. None if it is not known."""
         return None
+
+    def split_flops(self, model: nn.Module, decisions: Sequence[Decision]) -> Flops | None:
+        """`count_flops` with the backward pass's, which by default is estimated from the share of trained weights."""
+        forward = self.count_flops(model, decisions)
+        return None if forward is None else Flops.estimated(forward, model)
 
     def shorten(self, decision: Decision, steps: int) -> Decision:
         """The episode ended after `steps` actions of this chunk. Drop the units that were not carried out."""

@@ -34,6 +34,7 @@ from vla_rl.trainers.passes import SMALLER
 from vla_rl.trainers.run_folder import RunFolder
 from vla_rl.trainers.sampler import Sampler
 from vla_rl.trainers.saver import Saver
+from vla_rl.trainers.tracking import check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,8 @@ def prepare(config: Config, world: World, folder: RunFolder) -> Parts:
     with world.together():
         check_training(config)
         check_layout(config, world)
+        if world.is_main:
+            check_trackers(config.log)
         adapter, data = assembly.make_adapter(config, world), assembly.make_data(config)
         collector = assembly.make_collector(config, adapter, data)
         held_out, robots = assembly.limited(config, data, data.held_out()), assembly.robots_of(data, collector)

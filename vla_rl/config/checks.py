@@ -37,6 +37,7 @@ def check_training(config: Config) -> None:
             rollout.round_turns and not config.env.name
         ),
         "parallel.shard_size is for parallel=hsdp.": config.parallel.shard_size and config.parallel.name != "hsdp",
+        "log.profile takes step numbers, which start at 1.": any(step < 1 for step in config.log.profile),
         "lora.targets needs lora.rank above 0.": config.lora.targets and not config.lora.rank,
         "optim.decay_steps must exceed optim.warmup_steps.": 0 < optim.decay_steps <= optim.warmup_steps,
     }

@@ -15,6 +15,7 @@ from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.reference import Reference
 from vla_rl.records import ALL_UNITS, Batch, Group
 from vla_rl.tally import Tally
+from vla_rl.trainers.mfu import needed_flops
 from vla_rl.trainers.objectives import Objective, kl_estimate
 from vla_rl.trainers.optimizer import Optimizer
 from vla_rl.trainers.pass_size import PassSize
@@ -71,6 +72,8 @@ class Learner:
                     loss = passes.backward(rows, self.objective, totals, old_known, moved)
                     self._step(loss, step, tally)
                     moved = True
+        learned = [units.decisions[row] for row in everything if learns[units.sample_of[row]]]
+        tally.count("flops", needed_flops(self.config, self.policy, units.decisions, learned, batch.recorded))
         self._compare(units, before, batch.recorded, tally)
         self._count_by_label(units, tally)
         self.objective.count(units, tally)

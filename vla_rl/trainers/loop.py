@@ -22,8 +22,12 @@ from vla_rl.trainers.checkpoint_files import Part
 from vla_rl.trainers.health import Health
 from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.learner import Learner
+from vla_rl.trainers.mfu import flop_rates
+from vla_rl.trainers.profiling import profiled
 from vla_rl.trainers.run_folder import RunFolder
 from vla_rl.trainers.saver import Saver
+from vla_rl.trainers.tracking import Tracking
+from vla_rl.trainers.utilisation import GpuMeter
 from vla_rl.trainers.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -48,18 +52,21 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.world = self.learner.world
+        self._tracking, self._gpu = Tracking(), GpuMeter(self.world.device)
 
     def run(self, interrupts: Interrupts) -> None:
         """To the last step, or until a signal has reached any rank. Either way the last step is saved."""
-        with self.world.together():
-            if self.world.is_main:
-                self.folder.write_config(self.config)
-                self.folder.rewind(self.step)
-        try:
-            with self.world.progress.expected():
-                self._train(interrupts)
-        finally:
-            self.saver.wait()  # After an error too: it is the checkpoint to continue from.
+        with self._tracking:
+            with self.world.together():
+                if self.world.is_main:
+                    self.folder.write_config(self.config)
+                    self.folder.rewind(self.step)
+                    self._tracking.start(self.config, self.folder)
+            try:
+                with self.world.progress.expected():
+                    self._train(interrupts)
+            finally:
+                self.saver.wait()  # After an error too: it is the checkpoint to continue from.
 
     def _train(self, interrupts: Interrupts) -> None:
         config, health = self.config, Health(self.world.is_main, self.learner.policy.adapter.dtype, self.config.steps)
@@ -85,7 +92,11 @@ class Trainer:
         """Draw a batch and learn from it. Returns, over all ranks, the metrics, some samples, and why any failed."""
         tally, objective = Tally(), self.learner.objective
         self.step += 1
-        with tally.timed("step", self.world.wait_for_device):
+        with (
+            profiled(self.config, self.step, self.world),
+            self._gpu.watching(tally),
+            tally.timed("step", self.world.wait_for_device),
+        ):
             batch = self.source.next(self.step, tally)
             self.learner.update(batch, self.step, tally)
             self.source.weights_changed(self.step, tally)
@@ -94,6 +105,7 @@ class Trainer:
         tallies, samples = zip(*self.world.gather((tally, self._samples(batch))), strict=True)
         metrics: dict[str, Any] = {"step": self.step} | dict.fromkeys(ALWAYS_LOGGED) | Tally.merge(tallies)
         metrics["tokens_per_second"] = metrics["tokens"] / metrics["time/step"]
+        metrics |= flop_rates(self.config, self.learner.policy, metrics.pop("flops"), metrics["time/step"])
         rates = self.learner.optimizer.rates(self.step)
         metrics["lr"] = next(iter(rates.values()))
         metrics |= {f"lr/{name}": rate for name, rate in rates.items() if len(rates) > 1}
@@ -136,6 +148,7 @@ class Trainer:
         with self.world.together():
             for name, rows in logs.items() if self.world.is_main else ():
                 self.folder.append(name, rows)
+                self._tracking.append(name, rows)
 
     def parts(self) -> dict[str, Iterable[tuple[str, Shard]]]:
         """This rank's rows of the tensors that a checkpoint holds."""

@@ -19,7 +19,9 @@ from vla_rl.trainers.checkpoint_files import Part
 from vla_rl.trainers.interrupts import Interrupts
 from vla_rl.trainers.pass_size import PassSize
 from vla_rl.trainers.passes import Passes
+from vla_rl.trainers.profiling import profiled
 from vla_rl.trainers.units import Units
+from vla_rl.trainers.utilisation import GpuMeter
 from vla_rl.trainers.weights import Weights
 
 
@@ -36,6 +38,7 @@ class Sampler:
     def __post_init__(self) -> None:
         config, self.policy, self.world = self.config, self.source.policy, self.source.world
         self._size = PassSize(self.policy.adapter, config.micro_batch, config.micro_tokens)
+        self._gpu = GpuMeter(self.world.device)
         with self.world.together():
             self._reference = Reference(self.policy, config.offload.reference) if config.loss.kl else None
 
@@ -53,12 +56,13 @@ class Sampler:
         with self.world.progress.expected():
             while self.step < self.config.steps:
                 self.step, tally = self.step + 1, Tally()
-                with tally.timed("sampler_idle", self.world.wait_for_device), self.world.together():
-                    is_wanted = self._catch_up()
-                if not all(self.world.gather(is_wanted)):
-                    return
-                batch = self.source.next(self.step, tally)
-                self._score_reference(batch, tally)
+                with profiled(self.config, self.step, self.world), self._gpu.watching(tally):
+                    with tally.timed("sampler_idle", self.world.wait_for_device), self.world.together():
+                        is_wanted = self._catch_up()
+                    if not all(self.world.gather(is_wanted)):
+                        return
+                    batch = self.source.next(self.step, tally)
+                    self._score_reference(batch, tally)
                 tally.peak("peak_memory_gb", self.world.peak_memory_gb())
                 with self.world.together():
                     messages = self._pack(batch, tally, interrupts.signal)

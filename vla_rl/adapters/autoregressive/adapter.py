@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from vla_rl.adapters.autoregressive import attention, kernels, probe
+from vla_rl.adapters.autoregressive import attention, flops, kernels, probe
 from vla_rl.adapters.autoregressive.packed import Packed
 from vla_rl.adapters.autoregressive.rows import Rows
 from vla_rl.adapters.autoregressive.tree import grow
 from vla_rl.adapters.autoregressive.vision import vision_parameters
+from vla_rl.adapters.flops import Flops
 from vla_rl.adapters.text import TextAdapter, TextConfig
 from vla_rl.config.schema import AdapterConfig, setting
 from vla_rl.errors import UserError
@@ -148,6 +149,13 @@ class AutoregressiveAdapter(TextAdapter):
             return sum(decision.prompt.length + decision.units - 1 for decision in decisions)
         trees, _ = grow([decision.prompt for decision in decisions], [decision.data for decision in decisions])
         return sum(tree.root + tree.rest for tree in trees)
+
+    def count_flops(self, model: nn.Module, decisions: Sequence[Decision]) -> float | None:
+        split = self.split_flops(model, decisions)
+        return split.once + split.forward if split else None
+
+    def split_flops(self, model: nn.Module, decisions: Sequence[Decision]) -> Flops | None:
+        return flops.count(model, decisions, isinstance(self.path, Packed))
 
     def demonstrate(self, prompt: Prompt, action: Action, seed: int) -> Decision:
         ids = self.reply_ids(prompt, action)
