@@ -62,6 +62,8 @@ def _run(command: str, settings: Sequence[str]) -> int:
     logger = logging.getLogger("vla_rl")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO if world.is_main else logging.WARNING)
+    # transformers imports torchao wherever it is installed, and torch then warns of torchao's own code.
+    logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
     # The console script, unlike `python -m`, does not find a user's `module:name` in the working folder.
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -88,6 +90,10 @@ def _run(command: str, settings: Sequence[str]) -> int:
         raise
     world.close()
     return 0
+
+
+def _is_not_about_torchao(record: logging.LogRecord) -> bool:
+    return "register_constant" not in record.getMessage()
 
 
 def _abandon(code: int) -> None:
