@@ -110,7 +110,7 @@ class _Writer:
     def _node(self, value: Any) -> list[Any]:
         cls: Any = type(value)
         if COLLECTIONS.get(cls.__name__) is cls:
-            return [cls.__name__, *map(self.write, value)]
+            return [type(value).__name__, *map(self.write, value)]
         if isinstance(value, Tensor):
             raw = value.detach().contiguous().reshape(-1)
             raw = raw.as_strided(raw.shape, (1,)).view(torch.uint8)  # A single element may have any stride.
