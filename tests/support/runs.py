@@ -93,7 +93,7 @@ def policy_for(*settings, robots=()):
     world.use_device("cpu")
     adapter = assembly.make_adapter(config, world)
     model = Weights.start(config, adapter, None, robots).model
-    return Policy(adapter, model, world, activation_checkpointing=bool(config.activation_checkpointing))
+    return Policy(adapter, model, world, None, bool(config.activation_checkpointing), config.onednn)
 
 
 def end_often(policy):

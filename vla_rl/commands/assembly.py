@@ -94,7 +94,7 @@ def load_policy(config: Config, adapter: ModelAdapter, world: World, robots: Seq
             raise UserError(f"init= is for training. To use that policy here, write run={config.init}.")
         else:
             model = weights.Weights.start(config, adapter, None, robots).model
-    return Policy(adapter, model.requires_grad_(False), world)
+    return Policy(adapter, model.requires_grad_(False), world, onednn=config.onednn)
 
 
 def output_of(config: Config) -> Path:

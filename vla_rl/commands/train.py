@@ -130,7 +130,7 @@ def build_role(config: Config, parts: Parts, teams: Teams, folder: RunFolder) ->
     """This rank's loop, at the last checkpoint if there is one."""
     role: Trainer | Sampler
     if teams.samples and teams.link:
-        policy = Policy(parts.adapter, parts.start.model, teams.world)
+        policy = Policy(parts.adapter, parts.start.model, teams.world, onednn=config.onednn)
         role = Sampler(config, parts.start, _rollouts(config, policy, parts), teams.link)
     else:
         role = _trainer(config, parts, teams, folder)
@@ -147,7 +147,7 @@ def _rollouts(config: Config, policy: Policy, parts: Parts) -> Rollouts:
 def _trainer(config: Config, parts: Parts, teams: Teams, folder: RunFolder) -> Trainer:
     world, adapter = teams.world, parts.adapter
     recompute = world.on_cuda if config.activation_checkpointing is None else config.activation_checkpointing
-    policy = Policy(adapter, parts.start.model, world, config.parallel.name, recompute)
+    policy = Policy(adapter, parts.start.model, world, config.parallel.name, recompute, config.onednn)
     source: Source
     objective: Objective
     if config.trainer.name == "sft":

@@ -254,6 +254,7 @@ class Config:
     activation_checkpointing: bool | None = setting(
         None, "Recompute each layer in the backward pass to save memory. Unset: on CUDA.", free=True
     )
+    onednn: bool = setting(True, "On an x86 CPU, run large linear layers through oneDNN, in fp32.", free=True)
     run: str | None = setting(None, "A run's folder or one checkpoint, for any command but train.", free=True)
     trust_code: bool = setting(False, "Let a saved run import the files and modules that it names.", free=True)
     prompt: str | None = setting(None, "For predict: the text of one input.", free=True)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vla_rl.adapters.base import ModelAdapter
 from vla_rl.parallel.world import World
+from vla_rl.products import use_onednn
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Policy:
         world: World,
         parallel: str | None = None,
         activation_checkpointing: bool = False,
+        onednn: bool = True,
     ) -> None:
         """`parallel` is `ddp`, `fsdp`, `hsdp`, or None for a model that is not trained here. One rank needs none."""
         self.adapter, self.model, self.world = adapter, model.eval(), world
@@ -56,6 +58,8 @@ class Policy:
         self._ddp: DistributedDataParallel | None = None
         self._layers: list[FSDPModule] = []
         self._root_parameters: list[str] = []
+        if onednn and not world.on_cuda:
+            use_onednn(model)
         if activation_checkpointing:
             for layer in _instances(model, adapter.get_checkpointed_layer_cls(model)):
                 layer.forward = partial(_recomputed, layer.forward)

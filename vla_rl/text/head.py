@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,28 @@ from vla_rl.text.tokens import IMPOSSIBLE, Tokens, Vocabulary
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 
 
+class Terms(NamedTuple):
+    """The `Tokens` of several replies, end to end."""
+
+    ids: Tensor
+    choices: Tensor
+    temperature: Tensor
+    """[N, 1]"""
+    support: list[Tensor | None]
+
+    @classmethod
+    def of(cls, replies: Sequence[Tokens], device: torch.device) -> "Terms":
+        support: list[Tensor | None] = []
+        for reply in replies:
+            support.extend(reply.support or repeat(None, len(reply.ids)))
+        return cls(
+            torch.cat([reply.ids for reply in replies]).to(device),
+            torch.cat([reply.choices for reply in replies]).to(device),
+            torch.cat([torch.full((len(reply.ids), 1), float(reply.temperature)) for reply in replies]).to(device),
+            support,
+        )
+
+
 def score_tokens(
     head: Callable[[Tensor], Tensor], hidden: Tensor, replies: Sequence[Tokens], vocabulary: Vocabulary
 ) -> Scores:
@@ -21,13 +44,7 @@ def score_tokens(
 
     With more than one chunk, logits are recomputed in the backward pass, so [N, V] never exists.
     """
-    device = hidden.device
-    ids = torch.cat([reply.ids for reply in replies]).to(device)
-    choices = torch.cat([reply.choices for reply in replies]).to(device)
-    temperature = torch.cat([torch.full((len(reply.ids), 1), reply.temperature) for reply in replies]).to(device)
-    support: list[Tensor | None] = []
-    for reply in replies:
-        support.extend(reply.support or repeat(None, len(reply.ids)))
+    ids, choices, temperature, support = Terms.of(replies, hidden.device)
 
     def score(states: Tensor, start: int) -> tuple[Tensor, Tensor]:
         span = slice(start, start + len(states))
@@ -35,7 +52,7 @@ def score_tokens(
         logprobs = logits.log_softmax(-1)
         return logprobs.gather(1, ids[span, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
-    size = max(1, CHUNK_LOGITS[device.type] // vocabulary.bias.shape[1])
+    size = max(1, CHUNK_LOGITS[hidden.device.type] // vocabulary.bias.shape[1])
     recompute = torch.is_grad_enabled() and len(hidden) > size
     chunks = [
         checkpoint(score, states, index * size, use_reentrant=False) if recompute else score(states, index * size)

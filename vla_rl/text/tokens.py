@@ -112,6 +112,8 @@ class Vocabulary:
         bias[TEXT:, [token for token in text if token < size]] = 0
         bias[TEXT_BUT_STOP, list(self.stop)] = IMPOSSIBLE
         self.bias = bias.to(device)
+        self.is_barred = bias.any(0)
+        """[V] on the host: whether any position may not choose it."""
 
     def restrict(self, logits: Tensor, choices: Tensor, temperature: Tensor | float) -> Tensor:
         """[N, V] logits in fp32, scaled, with what each position may not choose made impossible."""

@@ -11,13 +11,16 @@ from vla_rl.adapters.autoregressive.attention import Blocks, Layout, attending
 from vla_rl.adapters.autoregressive.cache import Prefill, SharedCache, States
 from vla_rl.adapters.autoregressive.tree import Piece, Tree, grow, history
 from vla_rl.adapters.autoregressive.vision import following, media_features, positions
+from vla_rl.products import Prepacked
 from vla_rl.records import Scores
 from vla_rl.text.drafts import Chooser, Draft
-from vla_rl.text.head import score_tokens
+from vla_rl.text.fused_head import score_fused
 from vla_rl.text.tokens import Prompt, Tokens, Vocabulary
 
 # Prompts are prefilled together up to this many tokens, which bounds the activations.
 PREFILL_TOKENS = 8192
+# Prepacking the weights pays for itself in about ten tokens, so the shortest replies go without.
+PREPACK_AFTER = 4
 
 
 class Packed:
@@ -32,7 +35,7 @@ class Packed:
         starts = dict(zip(trees, accumulate((one.root + one.rest for one in trees), initial=0), strict=False))
         predictors = [starts[tree] + tree.root + place for tree, places in wanted for place in places]
         hidden = hidden.index_select(0, torch.tensor(predictors, device=self.device))
-        return score_tokens(model.get_output_embeddings(), hidden, replies, vocabulary)
+        return score_fused(model.get_output_embeddings(), hidden, replies, vocabulary)
 
     def read(self, model: Any, prompts: Sequence[Prompt]) -> Sequence[Tensor]:
         """Each prompt's last hidden states, [P, H], from one row."""
@@ -51,9 +54,18 @@ class Packed:
         for draft, owner in zip(drafts, owners, strict=True):
             draft.memory = [states[owner]] if chooser.sampling.continues or chooser.sampling.pause_after else None
         del states
-        after = {prompt: following(positions(model, prompt), 1) for prompt in prompts}
+        with Prepacked() as weights:
+            self._decode(model, drafts, chooser, cache, weights)
+
+    def _decode(
+        self, model: Any, drafts: Sequence[Draft], chooser: Chooser, cache: SharedCache, weights: Prepacked
+    ) -> None:
+        head, longest = model.get_output_embeddings(), max(draft.limit for draft in drafts)
+        after = {draft.prompt: following(positions(model, draft.prompt), 1) for draft in drafts}
         while rows := [row for row, draft in enumerate(drafts) if draft.open]:
             drafts = [drafts[row] for row in rows]
+            if len(drafts[0].ids) == PREPACK_AFTER and longest > 4 * PREPACK_AFTER:
+                weights.fill([model.get_decoder(), head], len(rows))
             cache.advance(rows)
             ids = torch.tensor([draft.ids[-1:] for draft in drafts])
             places = torch.stack([after[draft.prompt] for draft in drafts], dim=-2) + len(drafts[0].ids) - 1

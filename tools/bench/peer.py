@@ -1,0 +1,78 @@
+"""Times trl 1.20.0 with its best settings for a CPU: no activation checkpointing, and a whole group in one pass."""
+
+import resource
+import statistics
+import time
+from itertools import pairwise
+
+import datasets
+import transformers
+import trl
+
+from tools.bench.workloads import KL, SAMPLES, random_reward
+
+
+def measure(workload, folder, options):
+    assert trl.__version__ == "1.20.0", trl.__version__
+    ends, spent = [], {"generate": [], "rollout": []}
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(time.perf_counter())
+
+    def timed(name, function):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            spent[name].append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    records = [
+        {"prompt": [{"role": "user", "content": text}]} | ({"image": image} if image else {})
+        for text, image in workload.questions(options.steps + 1)
+    ]
+    arguments = trl.GRPOConfig(
+        output_dir=str(folder),
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        gradient_checkpointing=False,
+        per_device_train_batch_size=options.trl_micro_batch,
+        gradient_accumulation_steps=SAMPLES // options.trl_micro_batch,
+        num_generations=SAMPLES,
+        max_completion_length=workload.reply_tokens,
+        generation_kwargs={"min_new_tokens": workload.reply_tokens},
+        beta=KL,
+        loss_type="grpo",
+        max_steps=options.steps + 1,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    images = {} if workload.words else {"do_image_splitting": False}
+    trainer = trl.GRPOTrainer(
+        workload.model,
+        reward_funcs=random_reward,
+        args=arguments,
+        train_dataset=datasets.Dataset.from_list(records),
+        processing_class=transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left", **images),
+        callbacks=[Clock()],
+    )
+    trainer._generate = timed("generate", trainer._generate)
+    trainer._generate_and_score_completions = timed("rollout", trainer._generate_and_score_completions)
+    assert all(weight.requires_grad for weight in trainer.model.parameters())
+    trainer.train()
+    logged = trainer.state.log_history[:-1]
+    assert all(row["completions/mean_length"] == workload.reply_tokens for row in logged)
+
+    seconds = [end - start for start, end in pairwise(ends)]
+    steps = zip(seconds, spent["generate"][1:], spent["rollout"][1:], strict=True)
+    parts = zip(*((sample, rollout - sample, whole - rollout) for whole, sample, rollout in steps), strict=True)
+    return {
+        "seconds": seconds,
+        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "phases": dict(zip(("sample", "reference", "update"), map(statistics.median, parts), strict=True)),
+        "prompt_tokens": round(logged[-1]["num_tokens"] / len(logged) / SAMPLES) - workload.reply_tokens,
+    }

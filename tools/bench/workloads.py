@@ -1,0 +1,36 @@
+"""What both trainers are given. A step is one prompt with 8 replies of a fixed length."""
+
+import random
+from dataclasses import dataclass
+
+from vla_rl.data_backends.generated import Count, CountConfig
+
+SAMPLES, KL = 8, 0.04
+WORDS = ["red", "blue", "green", "small", "large", "box", "ball", "table", "left", "right", "near", "under"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    reply_tokens: int
+    words: int = 0
+    """In a text prompt, one token each. The chat template adds 30 tokens. With none, the prompt has an image."""
+
+    def questions(self, count):
+        """Each is a text and an image or None."""
+        if self.words:
+            dice = random.Random(0)
+            return [(" ".join(dice.choices(WORDS, k=self.words)), None) for _ in range(count)]
+        tasks = Count(CountConfig(size=512)).training()[:count]
+        return [(task.observation.text, task.observation.images[0]) for task in tasks]
+
+
+WORKLOADS = {
+    "vlm": Workload("HuggingFaceTB/SmolVLM-256M-Instruct", 16),
+    "long_prompt": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, words=484),
+    "long_answer": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 128, words=36),
+}
+
+
+def random_reward(completions, **_):
+    return [random.random() for _ in completions]
