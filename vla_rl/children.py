@@ -53,6 +53,9 @@ def cores_per_rank(most: int) -> int:
 
 
 def main(descriptor: str, target: str, name: str) -> None:
+    # Slurm signals every process of a job, and the parent needs this one to finish its step. Unlike SIG_IGN, a handler
+    # is not passed on to the programs that this one starts.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
     module, _, function = target.partition(":")
     with contextlib.suppress(EOFError, ConnectionError):

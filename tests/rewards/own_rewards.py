@@ -69,6 +69,8 @@ def obey(completions):
             os._exit(3)
         case ["kill"]:
             os.kill(os.getpid(), signal.SIGKILL)
+        case ["terminate"]:
+            os.kill(os.getpid(), signal.SIGTERM)
         case ["raise"]:
             raise KeyError("judge")
     return [len(text) for text in completions]

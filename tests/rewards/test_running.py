@@ -66,6 +66,10 @@ def test_a_worker_that_dies_costs_one_call_and_is_replaced():
     assert outcomes(episodes[::2]) == [(None, died + "3"), (None, died + "-9"), (1, None)]
 
 
+def test_a_worker_outlasts_the_sigterm_that_a_scheduler_sends_to_every_process():
+    assert outcomes(score(f"{OWN}:obey", group_of(["terminate"]), workers=1)) == [(9, None)]
+
+
 @pytest.mark.parametrize(
     ("function", "order", "workers", "raised"),
     [
