@@ -9,6 +9,7 @@ import torch
 
 from tests.support.ranks import LOOPBACK, free_port, launch, torchrun
 from tests.support.runs import DIGITS, FAULTY, STEADY, assert_same_run, exported, rows, train
+from vla_rl.cli import main
 
 UNLUCKY = [*DIGITS, f"adapter={FAULTY}:Unlucky", "rollout.groups=4", STEADY, "steps=8"]
 
@@ -68,3 +69,22 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     )
     assert done.returncode == 0 and b"Continuing from" in done.stderr, done.stderr.decode()
     assert_same_run(train(tmp_path / "whole", *settings), tmp_path / "run")
+
+
+def piped_into_tee(arguments):
+    """Ctrl-C ends the program that reads the log, too."""
+    kill = os.kill
+
+    def ctrl_c(process, number):
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        kill(process, number)
+
+    os.kill = ctrl_c
+    return main(arguments)
+
+
+def test_ctrl_c_saves_although_nobody_reads_the_log_any_more(tmp_path):
+    (outcome,) = launch(1, "train", *UNLUCKY, f"output={tmp_path}", function=piped_into_tee, **fault("SIGINT", 0))
+    assert outcome.code == 128 + signal.SIGINT and (tmp_path / "checkpoints/step-3").is_dir()

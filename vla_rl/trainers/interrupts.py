@@ -29,5 +29,8 @@ class Interrupts:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self.signal:
-            os.write(2, b"\nSaving and stopping after this step. Ctrl-C twice stops at once.\n")
+            try:
+                os.write(2, b"\nSaving and stopping after this step. Ctrl-C twice stops at once.\n")
+            except OSError:  # The signal has also ended whatever read the log, such as `tee`.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         self.signal = number
