@@ -88,3 +88,12 @@ def piped_into_tee(arguments):
 def test_ctrl_c_saves_although_nobody_reads_the_log_any_more(tmp_path):
     (outcome,) = launch(1, "train", *UNLUCKY, f"output={tmp_path}", function=piped_into_tee, **fault("SIGINT", 0))
     assert outcome.code == 128 + signal.SIGINT and (tmp_path / "checkpoints/step-3").is_dir()
+
+
+def test_under_torchrun_the_main_rank_lives_to_print_its_traceback(tmp_path):
+    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    environment = os.environ | LOOPBACK | fault("raise", 0)
+    done = subprocess.run(
+        [*torchrun(*options), *UNLUCKY, f"output={tmp_path}"], env=environment, capture_output=True, timeout=300
+    )
+    assert done.returncode == 1 and b", in strike" in done.stderr, done.stderr.decode()

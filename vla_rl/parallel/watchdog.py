@@ -6,6 +6,7 @@ verdict that anyone posts there is printed by all.
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -52,16 +53,18 @@ class Watchdog:
             for thread in self._threads:
                 thread.join()
             self._job.gather(None)  # The store's host may leave only when nobody beats any more.
-        elif is_lost_connection(error):
+            return
+        # torchrun ends the other ranks when the first one exits, and this one has yet to say what went wrong.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if is_lost_connection(error):
             verdict = self._find_the_dead(error)
             self._leave()
             raise RankLost(verdict) from error
-        else:
-            self._stop.set()  # So that it reports its error itself.
-            with contextlib.suppress(dist.DistError):
-                cause = str(error) if isinstance(error, UserError) else describe(error)
-                self._post(f"Rank {self._job.rank} failed: {cause}")
-            self._leave()
+        self._stop.set()  # So that it reports its error itself.
+        with contextlib.suppress(dist.DistError):
+            cause = str(error) if isinstance(error, UserError) else describe(error)
+            self._post(f"Rank {self._job.rank} failed: {cause}")
+        self._leave()
 
     def _leave(self) -> None:
         """Without torchrun, the store ends with rank 0. The others must have read the verdict by then."""
