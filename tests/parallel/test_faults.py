@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 import torch
@@ -97,3 +98,15 @@ def test_under_torchrun_the_main_rank_lives_to_print_its_traceback(tmp_path):
         [*torchrun(*options), *UNLUCKY, f"output={tmp_path}"], env=environment, capture_output=True, timeout=300
     )
     assert done.returncode == 1 and b", in strike" in done.stderr, done.stderr.decode()
+
+
+def test_a_second_ctrl_c_stops_at_once_under_torchrun_too(tmp_path):
+    options = ["--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    environment = os.environ | LOOPBACK | fault("hang", 0)
+    arguments = [*torchrun(*options), *UNLUCKY, f"output={tmp_path}"]
+    with subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, text=True) as job:
+        for awaited in ("Hanging", "Saving and stopping"):
+            assert any(awaited in line for line in job.stderr)
+            time.sleep(0.5)
+            job.send_signal(signal.SIGINT)
+        assert "forcefully" not in job.stderr.read()

@@ -21,6 +21,7 @@ class Unlucky(Unmask):
         if self.calls == int(os.environ["FAULTY_CALL"]):
             fault = os.environ["FAULT"]
             if fault == "hang":
+                print("Hanging.", flush=True)
                 time.sleep(1000)
             if fault == "raise":
                 raise ZeroDivisionError("the adapter has a bug")

@@ -22,15 +22,20 @@ class Interrupts:
     def __exit__(self, *_: object) -> None:
         # Once one has come the process is on its way out, and a repeat must not cut that short.
         for number, handler in self._before.items():
-            if not (self.signal and "TORCHELASTIC_RUN_ID" in os.environ):
+            if not (self.signal and _under_torchrun()):
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
-        if self.signal == number == signal.SIGINT:
+        # torchrun passes a second Ctrl-C on as SIGTERM.
+        if self.signal == signal.SIGINT and (number == signal.SIGINT or _under_torchrun()):
             raise KeyboardInterrupt
-        if not self.signal:
+        earlier, self.signal = self.signal, number
+        if not earlier:
             try:
                 os.write(2, b"\nSaving and stopping after this step. Ctrl-C twice stops at once.\n")
             except OSError:  # The signal has also ended whatever read the log, such as `tee`.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        self.signal = number
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
