@@ -7,8 +7,9 @@ import subprocess
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.ranks import LOOPBACK, free_port, torchrun
+from tests.support.ranks import LOOPBACK, free_port, launch, torchrun
 from tests.support.runs import AGES, DIGITS, STEADY, assert_same_run, refusal, rows, train
+from vla_rl.cli import main
 from vla_rl.parallel.balance import TOLERANCE, even_out
 
 
@@ -47,6 +48,17 @@ def test_a_run_continues_between_hybrid_and_other_layouts(tmp_path):
     train(run, *settings, "steps=4", "parallel=hsdp", "parallel.shard_size=1", ranks=2)
     assert_same_run(train(tmp_path / "whole", *settings, "steps=5"), train(run, *settings, "steps=5"), but=AGES)
     assert "cannot split 3" in refusal("train", *settings, *hybrid, f"output={run}", ranks=3)
+
+
+def on_machines_of_two_ranks_and_one(arguments):
+    os.environ["LOCAL_WORLD_SIZE"] = "2" if int(os.environ["RANK"]) < 2 else "1"
+    return main(arguments)
+
+
+def test_the_samplers_machine_may_have_fewer_ranks_than_the_learners(tmp_path):
+    settings = [*DIGITS, "parallel=hsdp", "rollout.workers=1", "steps=2", f"output={tmp_path}"]
+    outcomes = launch(3, "train", *settings, function=on_machines_of_two_ranks_and_one)
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0] and len(rows(tmp_path)) == 2
 
 
 def test_evening_out_keeps_every_group_and_never_adds_to_the_busiest_rank():

@@ -1,6 +1,5 @@
 """How a training job's ranks are laid out: the learners first, and then `rollout.workers` samplers."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -27,15 +26,15 @@ def check_layout(config: Config, job: World) -> None:
             f"rollout.workers={workers} leaves no rank to learn, since the job has {job.size}. "
             f"Start it with torchrun --nproc-per-node {workers + 1} or more, or lower rollout.workers."
         )
-    if config.parallel.name == "hsdp" and learners % (size := _shard_size(config, learners)):
+    if config.parallel.name == "hsdp" and learners % (size := _shard_size(config, job)):
         raise UserError(
             f"parallel=hsdp cannot split {learners} learning ranks into copies of {size} ranks each. "
             "Set parallel.shard_size to a number that divides them."
         )
 
 
-def _shard_size(config: Config, learners: int) -> int:
-    return min(config.parallel.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", learners)), learners)
+def _shard_size(config: Config, job: World) -> int:
+    return min(config.parallel.shard_size or job.machine_size, job.size - config.rollout.workers)
 
 
 class Teams:
@@ -52,7 +51,7 @@ class Teams:
         self.saving = job.part(learners, timeout)
         """The learners again, for the thread that writes checkpoints."""
         self.saving.progress = Progress()
-        if config.parallel.name == "hsdp" and (size := _shard_size(config, count)) < count:
+        if config.parallel.name == "hsdp" and (size := _shard_size(config, job)) < count:
             self.world.mesh = self._mesh(torch.arange(count).view(-1, size), timeout)
         self.link: Link | None = None
         if samplers:

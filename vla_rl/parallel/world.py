@@ -55,6 +55,8 @@ class World:
         if self.size > 1:
             self.store, self.rank = meet(rendezvous, rank, size or -1, TIMEOUT)
             dist.init_process_group("gloo", None, TIMEOUT, self.size, self.rank, self.store)
+        self.machine_size = self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))[0]
+        """Ranks on the first machine. Others may have another number, but all must lay the job out alike."""
 
     def part(self, ranks: range, timeout: timedelta) -> "World":
         """Some of the job's ranks, with connections of their own. All ranks call this, but only those use it."""
