@@ -119,6 +119,13 @@ def test_a_run_continues_with_and_without_workers(tmp_path):
     assert_same_run(run, apart(tmp_path / "parts", "1 + 1", *settings, "steps=5"), but=QUEUE)
 
 
+def test_a_reward_knows_the_step_in_validation_too(tmp_path):
+    reward = "def step(completions, trainer_state): return [trainer_state.global_step] * len(completions)"
+    (tmp_path / "r.py").write_text(reward)
+    run = apart(tmp_path / "run", "1 + 1", *DIGITS, f"reward={tmp_path}/r.py:step", "steps=3", "validation.every=1")
+    assert [row["val/reward"] for row in rows(run)] == [row["reward"] for row in rows(run)] == [0, 1, 2]
+
+
 def watched(arguments):
     """Prints how many numbers each set of weights holds, and fails if anything is unpickled."""
     send = Link.send

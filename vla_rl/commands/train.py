@@ -157,7 +157,8 @@ def _trainer(config: Config, parts: Parts, teams: Teams, folder: RunFolder) -> T
         )
     else:
         objective = GRPO(config.loss, config.rollout.max_new_tokens)
-        source = Deliveries(config, policy, teams.link) if teams.link else _rollouts(config, policy, parts)
+        link = teams.link
+        source = Deliveries(config, policy, parts.collector, link) if link else _rollouts(config, policy, parts)
     with world.together():
         learner = Learner(config, policy, objective, source.is_recorded)
     validation = partial(validate, config, policy, parts.collector, parts.held_out)

@@ -96,6 +96,11 @@ class Collector:
             if part:
                 part.close()
 
+    def tell_rewards(self, step: int) -> None:
+        """Which step is in the making."""
+        if self.rewards:
+            self.rewards.trainer_state.global_step = step - 1
+
     def reward(self, groups: Sequence[Group]) -> None:
         """Score answers to questions. An env has rewarded its episodes already."""
         if self.rewards:

@@ -13,6 +13,7 @@ from vla_rl.parallel.link import Link, OtherSideLeft
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.shards import Shard, owned
 from vla_rl.records import Batch, Decision, Group
+from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.sources import Source, first_decision
 from vla_rl.tally import Tally
 
@@ -32,12 +33,13 @@ class Delivery(NamedTuple):
 
 
 class Deliveries(Source):
-    def __init__(self, config: Config, policy: Policy, link: Link) -> None:
+    def __init__(self, config: Config, policy: Policy, collector: Collector, link: Link) -> None:
         super().__init__(config, policy)
-        self._link = link
+        self._collector, self._link = collector, link
         self._state: tuple[int, dict[int, bytes]] = 0, {}
 
     def next(self, step: int, tally: Tally) -> Batch:
+        self._collector.tell_rewards(step)  # For validation, which runs here.
         tally.mean("queue_depth", self._link.waiting)
         with tally.timed("learner_idle", self.world.wait_for_device):
             messages = self._link.receive()

@@ -89,8 +89,7 @@ class Local(Source):
 
     def next(self, step: int, tally: Tally) -> Batch:
         self.step, self.collector.version = step, self.version
-        if self.collector.rewards:
-            self.collector.rewards.trainer_state.global_step = step - 1
+        self.collector.tell_rewards(step)
         mine: list[Group] = []
         kept: list[int] = []
         usable: list[int] = []
