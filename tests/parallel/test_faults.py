@@ -10,7 +10,9 @@ import torch
 
 from tests.support.ranks import LOOPBACK, free_port, launch, torchrun
 from tests.support.runs import DIGITS, FAULTY, STEADY, assert_same_run, exported, rows, train
+from vla_rl import ModelAdapter
 from vla_rl.cli import main
+from vla_rl.parallel.link import Link
 
 UNLUCKY = [*DIGITS, f"adapter={FAULTY}:Unlucky", "rollout.groups=4", STEADY, "steps=8"]
 
@@ -110,3 +112,34 @@ def test_a_second_ctrl_c_stops_at_once_under_torchrun_too(tmp_path):
             time.sleep(0.5)
             job.send_signal(signal.SIGINT)
         assert "forcefully" not in job.stderr.read()
+
+
+def slow_to_send(arguments):
+    send = Link.send
+
+    def slowly(link, messages):
+        if not link.peers.start and messages[0]:
+            print("Sending a batch.", flush=True)
+            time.sleep(1)
+        send(link, messages)
+
+    Link.send = slowly
+    return main(arguments)
+
+
+def test_samplers_begin_no_batch_once_the_learners_have_stopped(tmp_path):
+    settings = ["train", *UNLUCKY, "rollout.workers=1", "rollout.staleness=5", f"output={tmp_path}"]
+    learner, sampler = launch(2, *settings, function=slow_to_send, **fault("SIGTERM", 1, call=1))
+    assert "Stopped after step 1" in learner.err and sampler.err.count("Sending a batch") < 5
+
+
+def slow_to_score(arguments):
+    extract_loss = ModelAdapter.extract_loss
+    ModelAdapter.extract_loss = lambda *given: time.sleep(0.5) or extract_loss(*given)
+    return main(arguments)
+
+
+def test_a_long_validation_of_short_passes_is_not_stuck(tmp_path):
+    settings = [*DIGITS, "trainer=sft", "batch_size=2", "micro_batch=1", "steps=1", "validation.every=1"]
+    for outcome in launch(2, "train", *settings, "parallel.timeout=3", f"output={tmp_path}", function=slow_to_score):
+        assert outcome.code == 0, outcome.err

@@ -12,6 +12,7 @@ from tests.support.robots import HEADS, RAIL
 from tests.support.runs import (
     AGES,
     DIGITS,
+    FAULTY,
     STEADY,
     TOYS,
     assert_same_run,
@@ -176,3 +177,9 @@ def test_flat_and_too_long_prompts_are_replaced(tmp_path, cases):
 )
 def test_a_budget_that_would_do_nothing_is_refused(tmp_path, setting, expected):
     assert expected in refusal("train", *DIGITS, setting, f"output={tmp_path}")
+
+
+def test_work_that_cannot_be_saved_is_refused_before_any_step_is_spent(tmp_path):
+    settings = [*REACH, f"adapter={FAULTY}:Unsavable", "rollout.round_turns=1", "rollout.staleness=3", "steps=9"]
+    assert "Opaque cannot be sent" in refusal("train", *settings, f"output={tmp_path}")
+    assert not (tmp_path / "metrics.jsonl").exists()

@@ -3,10 +3,11 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 import torch
 
-from tests.support.toys import Unmask
+from tests.support.toys import Flow, Unmask
 
 
 class Unlucky(Unmask):
@@ -75,6 +76,18 @@ class Unsendable(Unmask):
         for decision in decisions:
             decision.data = (decision.data, Opaque())
         return decisions
+
+
+class Unsavable(Flow):
+    def encode(self, observation):
+        return super().encode(observation), Opaque()
+
+    def sample(self, model, prompts, sampling):
+        decisions = super().sample(model, [state for state, _ in prompts], sampling)
+        return [replace(decision, prompt=prompt) for decision, prompt in zip(decisions, prompts, strict=True)]
+
+    def forward(self, model, decisions, units):
+        return super().forward(model, [replace(one, prompt=one.prompt[0]) for one in decisions], units)
 
 
 class NotFinite(Unmask):

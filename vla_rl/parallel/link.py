@@ -31,6 +31,8 @@ class Link:
         self._inbox: queue.Queue[Round | None] = queue.Queue(depth)
         self._error: Exception | None = None
         self._ended = False
+        self.other_side_left = False
+        """Rounds that it sent before may still be unread."""
         self._threads = [
             threading.Thread(target=self._guarded, args=(work,), daemon=True) for work in (self._write, self._read)
         ]
@@ -96,5 +98,6 @@ class Link:
             messages.append(bytearray(int(size)))
             if size:
                 dist.recv(as_tensor(messages[-1]), peer, self._incoming)
+        self.other_side_left = not all(messages)
         self._inbox.put(messages if all(messages) else None)
         return all(messages)

@@ -57,6 +57,7 @@ class PartialRollouts(Rollouts):
         self._held: dict[int, _Held] = {}
         self._saved: dict[int, bytes] = {}
         self._sampling = replace(sampling_of(config), pause_after=config.rollout.round_tokens)
+        self._can_save = False
         self.stale = config.rollout.staleness > 0
 
     def share(self, draws: Sequence[int]) -> Sequence[int]:
@@ -66,6 +67,9 @@ class PartialRollouts(Rollouts):
     def supply(self, count: int, tally: Tally) -> list[Group]:
         with tally.timed("sample", self.world.wait_for_device):
             groups = self.policy.infer(partial(self._first_to_finish, count, tally))
+        with self.world.together():
+            if not self._can_save and any(held.group.decisions for held in self._held.values()):
+                self._can_save = bool(self.state())  # If not, it raises now, before many steps are at stake.
         tally.peak("carried_groups", sum(self.world.gather(len(self._held))))
         return self.rewarded(self.collector.answered(groups), tally)
 

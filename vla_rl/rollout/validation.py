@@ -40,6 +40,7 @@ def validate(config: Config, policy: Policy, collector: Collector, tasks: Sequen
                 groups = _score(config, policy, collector, model, some, tally)
                 outcomes += [_outcome(group) for group in groups]
                 bar.update(len(some))
+                world.progress.tick()
         return outcomes
 
     outcomes = [outcome for part in world.gather(policy.infer(run)) for outcome in part]
@@ -95,6 +96,7 @@ def _count_loss(policy: Policy, model: nn.Module, groups: Sequence[Group], micro
         for rows, units in adapter.plan(decisions, micro_batch):
             scores = adapter.forward(model, [decisions[row] for row in rows], units)
             losses = adapter.extract_loss(scores)
+            policy.world.progress.tick()
             for name, values in {
                 "loss": losses,
                 **({f"loss/{label}": losses} if label else {}),

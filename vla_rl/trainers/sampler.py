@@ -79,7 +79,7 @@ class Sampler:
             following = source.version + rollout.send_every - source.version % rollout.send_every
             is_too_old = self.step - 1 - source.version > rollout.staleness
             if not (is_too_old or (self.link.waiting and following < self.step - 1)):
-                return True
+                return not self.link.other_side_left
             if (messages := self.link.receive()) is None:
                 return False
             self._take(messages, following)
