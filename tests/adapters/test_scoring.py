@@ -11,10 +11,10 @@ import transformers
 from tests.support import tiny
 from tests.support.ranks import launch
 from tests.support.runs import end_often, policy_for
-from vla_rl import Observation, Sampling, UserError, Video
+from vla_rl import Observation, Sampling, UserError, Video, products
 from vla_rl.adapters.autoregressive import kernels, packed
 from vla_rl.adapters.autoregressive.packed import Packed
-from vla_rl.text import head
+from vla_rl.text import fused_head
 
 VLMS = ["qwen2_5_vl", "qwen3_vl", "idefics3", "llava"]
 PACKED = ["llama", "gpt2", "qwen3_moe", *VLMS]
@@ -88,20 +88,21 @@ def gradients(policy, decisions):
         scores = policy.adapter.forward(model, decisions, slice(None))
         return (weights * (scores.logprobs + 0.3 * scores.entropy)).mean()
 
-    policy.backward(loss, last=True)
+    policy.backward(loss)
     return {name: weight.grad for name, weight in policy.trained().items() if weight.grad is not None}
 
 
 @pytest.mark.parametrize("name", PACKED)
 def test_the_fast_path_has_the_plain_path_s_samples_and_gradients(model, name, monkeypatch):
-    plain = end_often(policy_for(*model(name), "lora.rank=0", "adapter.packing=false"))
-    expected = sample(plain, observations(name))
+    plain = end_often(policy_for(*model(name), "lora.rank=0", "adapter.packing=false", "onednn=false"))
+    expected = sample(plain, observations(name), max_new_tokens=20)
     expected_gradients = gradients(plain, expected)
 
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(fused_head.BLOCK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(products, "SMALLEST", 0)
     monkeypatch.setattr(packed, "PREFILL_TOKENS", 300)
     fast = end_often(policy_for(*model(name), "lora.rank=0", "activation_checkpointing=true"))
-    decisions = sample(fast, observations(name))
+    decisions = sample(fast, observations(name), max_new_tokens=20)
     assert [one.action.token_ids for one in decisions] == [one.action.token_ids for one in expected]
     torch.testing.assert_close(gradients(fast, decisions), expected_gradients, atol=2e-5, rtol=1e-3)
 

@@ -22,10 +22,18 @@ class EnvPool:
         count = _default_workers(config) if config.workers is None else config.workers
         self._here = Seats(config)
         self._workers = [Worker(config) for _ in range(count)]
+        self.seconds = 0.0
+        """`run` adds the time that it takes."""
         self.close = weakref.finalize(self, _close, [self._here, *self._workers])
 
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
         """One outcome per call. A seat may appear once."""
+        start = time.perf_counter()
+        outcomes = self._answer(calls)
+        self.seconds += time.perf_counter() - start
+        return outcomes
+
+    def _answer(self, calls: Sequence[Call]) -> list[Outcome]:
         if not self._workers:
             return [self._here.answer(call) for call in calls]
         for number, worker in enumerate(self._workers):

@@ -94,6 +94,8 @@ class Local(Source):
         kept: list[int] = []
         usable: list[int] = []
         rounds = skipped = 0
+        if envs := self.collector.envs:
+            envs.seconds = 0.0
         while len(kept) < self.size and rounds <= self.refills:
             # A round goes on until it has replaced its skipped rows.
             missing = self.size - len(kept)
@@ -111,6 +113,8 @@ class Local(Source):
                         raise UserError(f"{skipped} prompts in a step were too long. Raise adapter.max_prompt_tokens.")
             rounds += 1
         self.stream.prefetch(self.share(range(self.stream.drawn, self.stream.drawn + self.size)))
+        if envs:
+            tally.peak("time/env", envs.seconds)
         tally.peak("skipped_rows", skipped)
         tally.peak("epoch", self.stream.drawn / len(self.stream.tasks))
 

@@ -75,7 +75,7 @@ class Subject:
             model = Weights.start(config, adapter, exported, assembly.robots_of(self.data, collector)).model
             if not exported:
                 jitter([weight for weight in model.parameters() if weight.requires_grad], 0.05)
-            policy = Policy(adapter, model, world, parallel)
+            policy = Policy(adapter, model, world, parallel, onednn=config.onednn)
             if not policy.trained():
                 raise UserError("The model has no trainable parameter.")
             self.has_started = True

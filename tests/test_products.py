@@ -1,0 +1,82 @@
+"""oneDNN's products against torch's own."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.ranks import launch
+from tests.support.runs import STEADY, assert_same_run, train
+from vla_rl import products
+from vla_rl.cli import main
+
+pytestmark = pytest.mark.skipif(not products.AVAILABLE, reason="needs oneDNN on x86")
+INPUTS = {
+    "rows": lambda: torch.randn(5, 256),
+    "one row": lambda: torch.randn(1, 256),
+    "a vector": lambda: torch.randn(256),
+    "none": lambda: torch.randn(0, 256),
+    "a batch": lambda: torch.randn(2, 3, 4, 256),
+    "transposed": lambda: torch.randn(256, 7).T,
+    "strided": lambda: torch.randn(3, 8, 512)[:, 1::2, ::2],
+    "expanded": lambda: torch.randn(1, 256).expand(6, -1),
+}
+
+
+def pair(bias=True):
+    torch.manual_seed(0)
+    plain = nn.Linear(256, 300, bias)
+    products.use_onednn(fast := copy.deepcopy(plain))
+    assert isinstance(fast, products.OneDnnLinear)
+    return plain, fast
+
+
+@pytest.mark.parametrize("shape", INPUTS)
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("loss", [torch.sum, lambda output: output.relu_().transpose(0, -1).square().sum()])
+def test_outputs_and_gradients_are_torch_s(shape, bias, loss):
+    layers, inputs = pair(bias), INPUTS[shape]().requires_grad_()
+    expected, found = (
+        [layer(inputs), *torch.autograd.grad(loss(layer(inputs)), [inputs, *layer.parameters()])] for layer in layers
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_frozen_layer_passes_the_gradient_on():
+    layers, inputs = pair(), torch.randn(5, 256, requires_grad=True)
+    gradients = [torch.autograd.grad(one.requires_grad_(False)(inputs).square().sum(), inputs) for one in layers]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("shape", INPUTS)
+def test_prepacked_weights_give_the_same_and_do_not_outlive_a_change(shape):
+    (plain, fast), inputs = pair(), INPUTS[shape]()
+    with torch.no_grad():
+        with products.Prepacked() as weights:
+            weights.fill([fast], 8)
+            assert fast.prepacked is not None
+            torch.testing.assert_close(fast(inputs), plain(inputs))
+        for layer in (plain, fast):
+            layer.weight += 1
+        torch.testing.assert_close(fast(inputs), plain(inputs), atol=1e-4, rtol=1e-5)
+
+
+def test_autocast_keeps_its_type():
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(*(layer(torch.ones(2, 256)) for layer in pair()), atol=0, rtol=0)
+
+
+def on_small_layers_too(arguments):
+    products.SMALLEST = 0
+    return main(arguments)
+
+
+@pytest.mark.parametrize(("parallel", "rank"), [("fsdp", 0), ("ddp", 4)])
+def test_two_ranks_with_it_give_the_run_of_one_without(tmp_path, model, mixed_rows, parallel, rank):
+    settings = [*model("qwen2_5_vl"), *mixed_rows, STEADY, f"lora.rank={rank}", "loss.kl=0.1", "optim.lr=1e-3"]
+    settings += ["rollout.groups=3", "rollout.max_new_tokens=18", "steps=2"]
+    arguments = ["train", *settings, f"parallel={parallel}", f"output={tmp_path / 'fast'}"]
+    for outcome in launch(2, *arguments, function=on_small_layers_too):
+        assert outcome.code == 0, outcome.err
+    assert_same_run(train(tmp_path / "plain", *settings, "onednn=false"), tmp_path / "fast")
