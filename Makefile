@@ -37,4 +37,4 @@ check-trl: $(TRL)
 	PYTHONPATH=$(TRL) $(BIN)/python -m tools.check_trl
 
 bench: $(TRL)
-	PYTHONPATH=$(TRL) $(BIN)/python -m tools.bench
+	PYTHONPATH=$(TRL) $(BIN)/python -m tools.bench $(ARGS)

@@ -1,130 +1,100 @@
-"""Times a GRPO step of vla_rl and of trl 1.20.0, each in a process of its own. Run `make bench` on an idle machine.
+"""Times GRPO steps beside a peer. Run `make bench` on an idle machine, or `make bench ARGS="vlm --steps 5"`.
 
-A step is one prompt with one 512 px image and 8 replies of exactly 16 tokens, from SmolVLM-256M without image
-splitting: fp32, all weights trained, KL 0.04, random rewards. TRL gets its best settings for a CPU: no activation
-checkpointing, and as many samples in a pass as `--trl-micro-batch` says.
+Each side runs in a process of its own, in turn, with torch's default number of threads.
 """
 
 import argparse
+import importlib
 import json
-import random
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SAMPLES, REPLY_TOKENS, KL = 8, 16, 0.04
+from tools.bench.workloads import SAMPLES, WORKLOADS
+
+ROBOTS = ("tabletop-action_tokens", "tabletop-flow", "metaworld-action_tokens", "metaworld-flow")
+PARTS = (*WORKLOADS, "robot", "growth")
 
 
-def random_reward(completions, **_):
-    return [random.random() for _ in completions]
+def apart(module, case):
+    """What `measure` of that module returns in a new process."""
+    command = [sys.executable, "-m", "tools.bench", *sys.argv[1:], "--child", module, case]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{done.stderr}\n{module} failed on {case} with code {done.returncode}.")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def questions(count):
-    from vla_rl.data_backends.generated import Count, CountConfig
-
-    tasks = Count(CountConfig(size=512)).training()[:count]
-    return [(task.observation.text, task.observation.images[0]) for task in tasks]
-
-
-def time_ours(folder, options):
-    from vla_rl.cli import main
-
-    with (folder / "rows.jsonl").open("w") as file:
-        for index, (text, image) in enumerate(questions(options.steps + 1)):
-            image.save(folder / f"{index}.png")
-            print(json.dumps({"prompt": text, "image": f"{index}.png"}), file=file)
-    settings = f"adapter=vlm adapter.model={MODEL} adapter.processor.do_image_splitting=false lora.rank=0 device=cpu"
-    settings += f" adapter.freeze_vision=false rollout.groups=1 rollout.group_size={SAMPLES} loss.kl={KL}"
-    settings += (
-        f" rollout.min_new_tokens={REPLY_TOKENS} rollout.max_new_tokens={REPLY_TOKENS} steps={options.steps + 1}"
-    )
-    places = [f"data.path={folder}/rows.jsonl", f"reward={__file__}:random_reward", f"output={folder}/run"]
-    assert main(["train", *settings.split(), *places]) == 0
-    rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()][1:]
-    assert all(row["length/mean"] == REPLY_TOKENS and row["grad_norm/vision"] > 0 for row in rows)
-    phases = {
-        name: statistics.median(row[f"time/{name}"] for row in rows) for name in ("sample", "reference", "update")
-    }
-    return {"seconds": [row["time/step"] for row in rows], "memory": rows[-1]["peak_memory_gb"], "phases": phases}
+def describe(side, result):
+    median, steps = statistics.median(result["seconds"]), " ".join(f"{one:.2f}" for one in result["seconds"])
+    phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in result["phases"].items() if name != "reward")
+    print(f"  {side:7} {median:6.2f} s a step ({steps}); {phases}; peak {result['memory']:.2f} GB", flush=True)
+    return median
 
 
-def time_trl(folder, options):
-    import datasets
-    import transformers
-    import trl
+def compare(name, options, rate):
+    workload, ours = WORKLOADS[name], apart("ours", name)
+    print(f"{name}: {workload.model}, {ours['prompt_tokens']} + {SAMPLES} x {workload.reply_tokens} tokens")
+    seconds = describe("vla_rl", ours)
+    if ours["flops"]:
+        limit = ours["flops"] / rate
+        print(f"  limit   {limit:6.2f} s for {ours['flops'] / 1e12:.2f} TFLOP: {limit / seconds:.0%} of the step")
+    if not options.alone:
+        peer = apart(workload.peer, name)
+        assert peer["prompt_tokens"] == ours["prompt_tokens"], (peer, ours)
+        ratio = describe(workload.peer.removesuffix("_side"), peer) / seconds
+        print(f"  {ratio:.1f}x as fast, in {ours['memory'] / peer['memory']:.0%} of the memory", flush=True)
 
-    assert trl.__version__ == "1.20.0", trl.__version__
-    ends = []
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+def robots():
+    for case in ROBOTS:
+        result = apart("robot", case)
+        print(
+            f"{case}: {result['episodes']:.1f} episodes/s, {result['outside']:.0%} of the time outside the simulator",
+            flush=True,
+        )
 
-    rows = [
-        {"prompt": [{"role": "user", "content": text}], "image": image} for text, image in questions(options.steps + 1)
-    ]
-    arguments = trl.GRPOConfig(
-        output_dir=str(folder),
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": "float32"},
-        gradient_checkpointing=False,
-        per_device_train_batch_size=options.trl_micro_batch,
-        gradient_accumulation_steps=SAMPLES // options.trl_micro_batch,
-        num_generations=SAMPLES,
-        max_completion_length=REPLY_TOKENS,
-        generation_kwargs={"min_new_tokens": REPLY_TOKENS},
-        beta=KL,
-        loss_type="grpo",
-        max_steps=options.steps + 1,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = trl.GRPOTrainer(
-        MODEL,
-        reward_funcs=random_reward,
-        args=arguments,
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=transformers.AutoProcessor.from_pretrained(
-            MODEL, do_image_splitting=False, padding_side="left"
-        ),
-        callbacks=[Clock()],
-    )
-    assert all(weight.requires_grad for weight in trainer.model.parameters())
-    trainer.train()
-    assert all(row["completions/mean_length"] == REPLY_TOKENS for row in trainer.state.log_history[:-1])
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return {"seconds": [end - start for start, end in pairwise(ends)], "memory": memory, "phases": {}}
+
+def growth():
+    base = apart("growth", "base")
+    print(f"growth: {base['seconds']:.2f} s a step, peak {base['memory']:.2f} GB")
+    for case in ("group_size", "groups", "rows"):
+        result = apart("growth", case)
+        ratio = result["seconds"] / base["seconds"]
+        print(f"  10x {case}: {ratio:.2f}x the time, peak {result['memory']:.2f} GB", flush=True)
+    head = apart("head", "")
+    print(f"head: {head['memory']:.2f} GB, of which {head['gradients']:.2f} are its gradients; {head['seconds']:.0f} s")
 
 
 def main():
-    sides = {"vla_rl": time_ours, "trl": time_trl}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of {', '.join(PARTS)}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=SAMPLES, choices=[1, 2, 4, 8])
-    parser.add_argument("--side", choices=sides, help=argparse.SUPPRESS)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for vla_rl")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.side:
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}. Choose from {', '.join(PARTS)}")
+    if options.steps < 1:
+        parser.error("--steps must be 1 or more")
+    if options.child:
+        module, case = options.child
         with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(sides[options.side](Path(folder), options)))
+            result = importlib.import_module(f"tools.bench.{module}").measure(case, Path(folder), options)
+        print(json.dumps(result))
         return
 
-    medians = {}
-    for side in sides:
-        output = subprocess.check_output([sys.executable, __file__, *sys.argv[1:], "--side", side], text=True)
-        result = json.loads(output.splitlines()[-1])
-        medians[side] = statistics.median(result["seconds"])
-        steps = ", ".join(f"{seconds:.1f}" for seconds in result["seconds"])
-        phases = "".join(f", {name} {seconds:.1f} s" for name, seconds in result["phases"].items())
-        print(f"{side}: {medians[side]:.1f} s a step ({steps}), peak {result['memory']:.1f} GB{phases}", flush=True)
-    print(f"Speed-up: {medians['trl'] / medians['vla_rl']:.1f}x")
+    rates = apart("rate", "")
+    print(f"{rates.pop('threads')} threads. GFLOP/s:", ", ".join(f"{k} {v / 1e9:.0f}" for k, v in rates.items()))
+    for part in options.parts:
+        if part in WORKLOADS:
+            compare(part, options, max(rates.values()))
+        else:
+            {"robot": robots, "growth": growth}[part]()
 
 
 if __name__ == "__main__":

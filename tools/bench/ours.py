@@ -5,7 +5,7 @@ import statistics
 
 from tests.support.runs import command, rows, write_rows
 from tools.bench import workloads
-from tools.bench.workloads import KL, SAMPLES
+from tools.bench.workloads import KL, SAMPLES, WORKLOADS
 from vla_rl.commands import assembly
 from vla_rl.config.loading import load_config
 from vla_rl.records import Observation
@@ -20,10 +20,9 @@ def settings_for(workload, folder, count):
         records.append({"prompt": text} | ({"image": f"{index}.png"} if image else {}))
         if image:
             image.save(folder / f"{index}.png")
-    adapter = ["adapter=causal_lm"] if workload.words else ["adapter=vlm", "adapter.processor.do_image_splitting=false"]
     return [
         *COMMON,
-        *adapter,
+        *workload.adapter,
         f"adapter.model={workload.model}",
         f"data.path={write_rows(folder / 'rows.jsonl', records)}",
         *("rollout.groups=1", f"rollout.group_size={SAMPLES}"),
@@ -33,7 +32,7 @@ def settings_for(workload, folder, count):
 
 def timed_rows(folder, steps, *settings):
     """The metrics of `steps` steps, after one to warm up."""
-    command("train", *settings, f"steps={steps + 1}", f"output={folder / 'run'}")
+    command("train", *settings, f"steps={steps + 1}", "validation.every=0", f"output={folder / 'run'}")
     return rows(folder / "run")[1:]
 
 
@@ -42,7 +41,8 @@ def phases(timed):
     return {name.removeprefix("time/"): statistics.median(row[name] for row in timed) for name in names}
 
 
-def measure(workload, folder, options):
+def measure(name, folder, options):
+    workload = WORKLOADS[name]
     settings = [*settings_for(workload, folder, options.steps + 1), *options.set]
     timed = timed_rows(folder, options.steps, *settings)
     for row in timed:
@@ -56,5 +56,5 @@ def measure(workload, folder, options):
         "memory": timed[-1]["peak_memory_gb"],
         "phases": phases(timed),
         "prompt_tokens": prompt.length,
-        "flops": statistics.median(row["tflops_per_second"] * row["time/step"] * 1e12 for row in timed),
+        "flops": statistics.median(row.get("tflops_per_second", 0) * row["time/step"] * 1e12 for row in timed),
     }

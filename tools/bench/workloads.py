@@ -1,6 +1,7 @@
 """What both trainers are given. A step is one prompt with 8 replies of a fixed length."""
 
 import random
+import resource
 from dataclasses import dataclass
 
 from vla_rl.data_backends.generated import Count, CountConfig
@@ -14,7 +15,9 @@ class Workload:
     model: str
     reply_tokens: int
     words: int = 0
-    """In a text prompt, one token each. The chat template adds 30 tokens. With none, the prompt has an image."""
+    """In a text prompt, one token each. SmolLM2's chat template adds 30 tokens. With none, the prompt has an image."""
+    adapter: tuple[str, ...] = ("adapter=causal_lm",)
+    peer: str = "trl_side"
 
     def questions(self, count):
         """Each is a text and an image or None."""
@@ -26,11 +29,19 @@ class Workload:
 
 
 WORKLOADS = {
-    "vlm": Workload("HuggingFaceTB/SmolVLM-256M-Instruct", 16),
+    "vlm": Workload(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", 16, adapter=("adapter=vlm", "adapter.processor.do_image_splitting=false")
+    ),
     "long_prompt": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, words=484),
     "long_answer": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 128, words=36),
+    "diffusion": Workload("distilbert/distilbert-base-uncased", 16, 30, ("adapter=diffusion_lm",), "plain_side"),
 }
 
 
 def random_reward(completions, **_):
     return [random.random() for _ in completions]
+
+
+def peak_memory_gb():
+    """Of the whole process, as vla_rl's own metric is."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -1,6 +1,5 @@
 """Times trl 1.20.0 with its best settings for a CPU: no activation checkpointing, and a whole group in one pass."""
 
-import resource
 import statistics
 import time
 from itertools import pairwise
@@ -9,10 +8,11 @@ import datasets
 import transformers
 import trl
 
-from tools.bench.workloads import KL, SAMPLES, random_reward
+from tools.bench.workloads import KL, SAMPLES, WORKLOADS, peak_memory_gb, random_reward
 
 
-def measure(workload, folder, options):
+def measure(name, folder, options):
+    workload = WORKLOADS[name]
     assert trl.__version__ == "1.20.0", trl.__version__
     ends, spent = [], {"generate": [], "rollout": []}
 
@@ -72,7 +72,7 @@ def measure(workload, folder, options):
     parts = zip(*((sample, rollout - sample, whole - rollout) for whole, sample, rollout in steps), strict=True)
     return {
         "seconds": seconds,
-        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "memory": peak_memory_gb(),
         "phases": dict(zip(("sample", "reference", "update"), map(statistics.median, parts), strict=True)),
         "prompt_tokens": round(logged[-1]["num_tokens"] / len(logged) / SAMPLES) - workload.reply_tokens,
     }
