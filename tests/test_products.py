@@ -54,7 +54,7 @@ def test_prepacked_weights_give_the_same_and_do_not_outlive_a_change(shape):
     (plain, fast), inputs = pair(), INPUTS[shape]()
     with torch.no_grad():
         with products.Prepacked() as weights:
-            weights.fill([fast], 8)
+            weights.fill([fast])
             assert fast.prepacked is not None
             torch.testing.assert_close(fast(inputs), plain(inputs))
         for layer in (plain, fast):

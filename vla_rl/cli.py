@@ -11,11 +11,12 @@ from collections.abc import Sequence
 
 from vla_rl import __version__
 from vla_rl.config import reference
+from vla_rl.config.commands import check_early
 from vla_rl.config.layers import read_arguments, recipes, text_of
 from vla_rl.config.schema import Config
 from vla_rl.errors import Interrupted, UserError, unknown
 from vla_rl.plain import to_json
-from vla_rl.plugins import anchored, load_plugin
+from vla_rl.plugins import anchored, load_settings
 
 COMMANDS = {
     "demo": "Record a robot, run SFT and GRPO, and print held-out success before and after.",
@@ -31,6 +32,10 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 0, 2 after a user's mistake, or 128 + a signal that stopped it."""
     command, *settings = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # The console script, unlike `python -m`, does not find a user's `module:name` in the working folder.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         if command == "--version":
             print(__version__)
@@ -39,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
         else:
+            _check_early(command, settings)
             return _run(command, settings)
     except UserError as error:
         return _report(error)
@@ -53,8 +59,14 @@ def _report(error: Exception) -> int:
     return 128 + error.signal if isinstance(error, Interrupted) else 2 if isinstance(error, UserError) else 1
 
 
+def _check_early(command: str, settings: Sequence[str]) -> None:
+    """Several ranks must meet first: a mistake may be one machine's alone, and the others would wait for it."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        with contextlib.redirect_stdout(sys.stderr):
+            check_early(command, settings)
+
+
 def _run(command: str, settings: Sequence[str]) -> int:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from vla_rl.parallel.watchdog import RankLost
     from vla_rl.parallel.world import OtherRankFailed, World
 
@@ -64,9 +76,6 @@ def _run(command: str, settings: Sequence[str]) -> int:
     logger.setLevel(logging.INFO if world.is_main else logging.WARNING)
     # transformers imports torchao wherever it is installed, and torch then warns of torchao's own code.
     logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
-    # The console script, unlike `python -m`, does not find a user's `module:name` in the working folder.
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         # Whatever a user's reward or adapter prints must not mix with the results.
         with contextlib.redirect_stdout(sys.stderr):
@@ -113,6 +122,6 @@ def _help(settings: Sequence[str]) -> str:
             lines += [
                 "",
                 f"{kind}={name}:",
-                reference.help_text(load_plugin(kind, anchored(name)).Config(), f"{kind}."),
+                reference.help_text(load_settings(kind, anchored(name)).Config(), f"{kind}."),
             ]
     return "\n".join([*lines, "", "Add adapter=NAME, data=NAME or env=NAME to --help to see their own settings."])

@@ -53,6 +53,16 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "model": "vla_rl.rewards.classifier:classify",
     },
 }
+# The base classes of the built-in adapters that hold their settings.
+ADAPTER_SETTINGS = {
+    "causal_lm": "vla_rl.config.adapters:CausalLMSettings",
+    "vlm": "vla_rl.config.adapters:VLMSettings",
+    "qwen2_5_vl": "vla_rl.config.adapters:Qwen25VLSettings",
+    "diffusion_lm": "vla_rl.config.adapters:DiffusionSettings",
+    "action_tokens": "vla_rl.config.robots:ActionTokensSettings",
+    "flow": "vla_rl.config.robots:FlowSettings",
+    "pi0": "vla_rl.config.robots:PI0Settings",
+}
 GYMNASIUM = "vla_rl.envs.gym:Gym"
 
 
@@ -81,10 +91,18 @@ def load_plugin(kind: str, name: str) -> Any:
     return load_target(kind, GYMNASIUM) if kind == "env" and is_gymnasium else found
 
 
+def load_settings(kind: str, name: str) -> Any:
+    """As `load_plugin`, where only `Config` and the defaults are needed. No built-in one imports torch for that."""
+    return load_plugin(kind, ADAPTER_SETTINGS.get(name, name) if kind == "adapter" else name)
+
+
+def target_of(kind: str, name: str) -> str:
+    """`module:name` or `file.py:name`. Entry points are in the group `vla_rl.<kind>`."""
+    return name if names_code(name) else BUILT_IN[kind].get(name) or _entry_point(kind, name)
+
+
 def load_target(kind: str, name: str) -> Any:
-    """Entry points are in the group `vla_rl.<kind>`."""
-    target = name if names_code(name) else BUILT_IN[kind].get(name) or _entry_point(kind, name)
-    place, _, attribute = target.rpartition(":")
+    place, _, attribute = target_of(kind, name).rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise UserError(f"{kind}={name}: there is no file {place}. Check the path.")
     try:

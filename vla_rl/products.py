@@ -4,6 +4,7 @@ torch's own go to MKL, which reaches half of oneDNN's rate on AMD's processors. 
 never on a timing, so that a run can be repeated to the bit.
 """
 
+import os
 import platform
 from collections.abc import Iterable
 from typing import Any
@@ -17,6 +18,10 @@ AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86
 SMALLEST = 2**16
 # The most memory that `Prepacked` may take for its copies.
 PREPACKED_BYTES = 2**31
+# The layout for this many rows serves 1 to 64 as well as any. That for one row is no faster than the plain one.
+PREPACKED_ROWS = 8
+# oneDNN and torch keep a kernel for each shape. With lengths that vary, their usual 1,024 take over 1 GB.
+KERNELS_KEPT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 def suits(inputs: Tensor, weight: Tensor) -> bool:
@@ -74,6 +79,8 @@ def use_onednn(model: nn.Module) -> None:
     for layer in model.modules() if AVAILABLE else ():
         if type(layer) is nn.Linear and layer.weight.numel() >= SMALLEST:
             layer.__class__ = OneDnnLinear
+            for name, count in KERNELS_KEPT.items():
+                os.environ.setdefault(name, count)
 
 
 class Prepacked:
@@ -85,13 +92,15 @@ class Prepacked:
     def __enter__(self) -> "Prepacked":
         return self
 
-    def fill(self, modules: Iterable[nn.Module], rows: int) -> None:
+    def fill(self, modules: Iterable[nn.Module]) -> None:
         room = PREPACKED_BYTES
         for layer in dict.fromkeys(layer for module in modules for layer in module.modules()):
             if isinstance(layer, OneDnnLinear) and suits(layer.weight, layer.weight) and layer.weight.nbytes <= room:
                 room -= layer.weight.nbytes
                 self._layers.append(layer)
-                layer.prepacked = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().contiguous(), rows)
+                layer.prepacked = torch.ops.mkldnn._reorder_linear_weight(
+                    layer.weight.detach().contiguous(), PREPACKED_ROWS
+                )
 
     def __exit__(self, *_: object) -> None:
         for layer in self._layers:

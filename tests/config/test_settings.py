@@ -11,6 +11,8 @@ from vla_rl.config.checks import check_training
 from vla_rl.config.layers import recipes
 from vla_rl.config.loading import load_config
 from vla_rl.config.saved import to_yaml
+from vla_rl.config.schema import PLUGINS
+from vla_rl.plugins import BUILT_IN, load_plugin, load_settings
 
 
 def test_qwen_needs_no_other_argument():
@@ -130,9 +132,33 @@ def test_a_mistake_is_named_before_any_model_is_read(tmp_path, mistake, expected
     assert not (tmp_path / "run").exists()
 
 
-def test_help_needs_no_torch():
-    code = "import sys; from vla_rl.cli import main; main(['--help']); assert 'torch' not in sys.modules"
-    assert "rollout.group_size=8" in subprocess.check_output([sys.executable, "-c", code], text=True)
+def test_help_and_mistakes_in_settings_need_no_torch():
+    commands = [["--help"], *(["--help", f"{kind}={name}"] for kind in PLUGINS for name in BUILT_IN[kind])]
+    mistakes = [["train", f"adapter={name}", "adapter.modle=x"] for name in BUILT_IN["adapter"]]
+    mistakes += [
+        ["train", "adapter=vlm", "steps=many"],
+        ["train", "adapter=vlm", "reward=nmber"],
+        ["train", "config=smollm2_text", "rollout.top_k=1"],
+        ["train", "adapter=flow", "env=tabletop", "env.tsk=push"],
+        ["predict", "run=nowhere"],
+        ["demo", "sft.stepz=3"],
+    ]
+    code = f"""
+import sys
+from vla_rl.cli import main
+assert [main(arguments) for arguments in {commands + mistakes}] == {[0] * len(commands) + [2] * len(mistakes)}
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", BUILT_IN["adapter"])
+def test_an_adapter_has_the_settings_that_are_checked_for_it(name):
+    adapter, settings = load_plugin("adapter", name), load_settings("adapter", name)
+    assert issubclass(adapter, settings)
+    assert (adapter.Config, adapter.reads) == (settings.Config, settings.reads)
+    assert adapter.defaults_given({}) == settings.defaults_given({})
 
 
 def test_the_settings_page_is_current():

@@ -25,7 +25,10 @@ class Workload:
             dice = random.Random(0)
             return [(" ".join(dice.choices(WORDS, k=self.words)), None) for _ in range(count)]
         tasks = Count(CountConfig(size=512)).training()[:count]
-        return [(task.observation.text, task.observation.images[0]) for task in tasks]
+        return [
+            (f"Look at the whole picture with care. {task.observation.text}", task.observation.images[0])
+            for task in tasks
+        ]
 
 
 WORKLOADS = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,29 +12,12 @@ from torch import Tensor, nn
 from vla_rl.adapters.robot.base import Situation
 from vla_rl.adapters.robot.codecs import Bins, Fast
 from vla_rl.adapters.robot.decoders import NextToken, Unmasking
-from vla_rl.adapters.robot.headed import HeadedAdapter, HeadedConfig
-from vla_rl.config.schema import setting
+from vla_rl.adapters.robot.headed import HeadedAdapter
+from vla_rl.config.robots import ActionTokensSettings
 from vla_rl.errors import UserError
 from vla_rl.records import Decision, Robot, Sampling, Scores
 
 MAX_CHUNKS_FOR_FAST = 20_000
-
-
-@dataclass
-class ActionTokensConfig(HeadedConfig):
-    codec: str = setting("bins", "Even bins, or FAST fitted on the data.", choices=("bins", "fast"), shape=True)
-    bins: int = setting(256, "Bins per dimension.", low=2, shape=True)
-    vocabulary: int = setting(1024, "The most FAST tokens.", low=1, shape=True)
-    decoding: str = setting(
-        "auto",
-        "In one pass, token by token, or by unmasking. auto is parallel, or autoregressive for FAST.",
-        choices=("auto", "parallel", "autoregressive", "unmask"),
-        shape=True,
-    )
-    rounds: int = setting(4, "Passes per chunk when unmasking.", low=1, shape=True)
-    soft_labels: float = setting(
-        0.01, "In SFT, a bin's label is a Gaussian with this share of the range as std.", low=0
-    )
 
 
 @dataclass
@@ -48,11 +31,7 @@ class Written:
     """[units]: where a demonstration's entries lie among the bins."""
 
 
-class ActionTokensAdapter(HeadedAdapter):
-    Config = ActionTokensConfig
-    defaults: ClassVar[dict[str, Any]] = HeadedAdapter.defaults | {"loss.ratio": "decision"}
-    kind = "action_tokens"
-
+class ActionTokensAdapter(ActionTokensSettings, HeadedAdapter):
     @cached_property
     def codec(self) -> Bins | Fast:
         return Fast(self.fitted["fast"]) if self.config.codec == "fast" else Bins(self.config.bins)

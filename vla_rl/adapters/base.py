@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -13,25 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from vla_rl.adapters.flops import Flops
-from vla_rl.config.schema import AdapterConfig
+from vla_rl.config.adapters import AdapterSettings
 from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Group, Observation, Pass, Robot, Sampling, Scores, Task
 
 
-class ModelAdapter(ABC):
+class ModelAdapter(AdapterSettings, ABC):
     """What is specific to one kind of policy.
 
     An adapter holds its settings and its processor. It owns no weights, process group, dataset or loop: each
     method is handed the model. The model is always in eval mode, so that dropout cannot tell sampling from scoring.
-    Four methods are required: `create_model`, `encode`, `sample` and `forward`.
+    Four methods are required: `create_model`, `encode`, `sample` and `forward`. Its own settings are declared as
+    `AdapterSettings` says.
     """
 
-    Config: ClassVar[type[AdapterConfig]] = AdapterConfig
-    """The dataclass behind `adapter.*`."""
-    defaults: ClassVar[dict[str, Any]] = {}
-    """Other settings whose defaults this adapter changes, such as `{"lora.rank": 16}`."""
-    reads: ClassVar[str] = "prompts"
-    """The backend for a `data.path` that does not show its own kind, such as a Hub id."""
     scoring_is_slow: ClassVar[bool] = False
     """Whether samples with no advantage go unscored. `logprob_gap` and the entropy then cover fewer samples."""
 
@@ -44,14 +39,9 @@ class ModelAdapter(ABC):
         self.fitted: dict[str, Any] = {}
         """What `fit` took from the data, as plain JSON. A checkpoint holds it, and puts it back before `fit`."""
 
-    @classmethod
-    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """`defaults`, where they depend on the settings that were given, by dotted key."""
-        return cls.defaults
-
     # Building the model
 
-    def fit(self, robots: Sequence[Robot]) -> None:  # noqa: B027
+    def fit(self, robots: Sequence[Robot]) -> None:
         """Meet the robots of the data or env: take sizes and statistics from new ones, and check known ones.
 
         Called before `create_model`, or after `load_export`.
@@ -69,10 +59,10 @@ class ModelAdapter(ABC):
     def create_model(self) -> nn.Module:
         """The module, on the CPU. Parameters with `requires_grad=False` stay frozen."""
 
-    def load_weights(self, model: nn.Module) -> None:  # noqa: B027
+    def load_weights(self, model: nn.Module) -> None:
         """Fill a new model with pretrained weights or statistics."""
 
-    def freeze(self, model: nn.Module, lora: bool) -> None:  # noqa: B027
+    def freeze(self, model: nn.Module, lora: bool) -> None:
         """Freeze the parts that the settings leave untrained. Called before LoRA is added to the rest."""
 
     def lora_layers(self, model: nn.Module) -> list[str]:
@@ -98,7 +88,7 @@ class ModelAdapter(ABC):
         """Named groups, for learning rates and gradient norms. Each trained parameter is in exactly one."""
         return {"model": list(model.parameters())}
 
-    def prepare(self, model: nn.Module) -> None:  # noqa: B027
+    def prepare(self, model: nn.Module) -> None:
         """Called once, when the model is on its device and ready to run: the place to choose kernels.
 
         It may try the model out, but must do the same on every rank.
@@ -183,7 +173,7 @@ class ModelAdapter(ABC):
         """Figures of the adapter's own for each held-out task, a group of one. Validation reports their means."""
         return [{} for _ in groups]
 
-    def illustrate(self, model: nn.Module, trajectory: Sequence[Task], path: Path) -> None:  # noqa: B027
+    def illustrate(self, model: nn.Module, trajectory: Sequence[Task], path: Path) -> None:
         """Draw how the policy does on a recorded episode, into the PNG file `path`."""
 
     def predict(self, model: nn.Module, prompts: Sequence[Any], sampling: Sampling) -> list[dict[str, Any]]:

@@ -1,12 +1,10 @@
 """`adapter=causal_lm`: any Hugging Face causal language model."""
 
-from typing import Any, ClassVar
-
 from transformers import AutoModelForCausalLM
 
 from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter
+from vla_rl.config.adapters import CausalLMSettings
 
 
-class CausalLMAdapter(AutoregressiveAdapter):
-    defaults: ClassVar[dict[str, Any]] = {"adapter.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "largest"}
+class CausalLMAdapter(CausalLMSettings, AutoregressiveAdapter):
     model_class = AutoModelForCausalLM

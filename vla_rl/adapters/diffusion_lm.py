@@ -5,11 +5,11 @@ given the earlier ones, with t and all later ones masked.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ from torch.nn.utils.rnn import pad_sequence
 from vla_rl.adapters import unmasking
 from vla_rl.adapters.masked import models
 from vla_rl.adapters.masked.canvas import Canvas, Frame
-from vla_rl.adapters.text import TextAdapter, TextConfig
-from vla_rl.config.schema import RolloutConfig, setting
+from vla_rl.adapters.text import TextAdapter
+from vla_rl.config.adapters import DiffusionSettings
 from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Pass, Sampling, Scores
 from vla_rl.text.drafts import Chooser, Pick
@@ -30,16 +30,6 @@ from vla_rl.text.tokens import Prompt, Rendering, Tokens
 log = logging.getLogger(__name__)
 
 LEAST_NOISE = 1e-3
-
-
-@dataclass
-class DiffusionConfig(TextConfig):
-    block: int = setting(32, "validate and predict unmask this many places at a time, surest first.", low=1, free=True)
-    reveal: int = setting(1, "Tokens that they unmask per pass. More is faster and worse.", low=1, free=True)
-    sft_length: int = setting(
-        RolloutConfig.max_new_tokens, "SFT fills answers up to this with end tokens. rollout.max_new_tokens.", low=1
-    )
-    mask_id: int | None = setting(None, "Unset: the mask token of the model's config or tokenizer.", low=0)
 
 
 @dataclass
@@ -62,22 +52,11 @@ class Noised:
         return len(self.ids)
 
 
-class DiffusionLMAdapter(TextAdapter):
-    Config = DiffusionConfig
-    defaults: ClassVar[dict[str, Any]] = {"adapter.model": "distilbert/distilbert-base-uncased", "data": "reverse"}
+class DiffusionLMAdapter(DiffusionSettings, TextAdapter):
     scoring_is_slow = True
 
     canvas: Canvas
     first_position = 0
-
-    @classmethod
-    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = dict(cls.defaults)
-        if given.get("data.name", "reverse") == "reverse" and not {"data.path", "env.name"} & set(given):
-            # A BERT does not end its reply, so there is one mask for each digit.
-            defaults["rollout.max_new_tokens"] = given.get("data.digits", 4)
-        length = given.get("rollout.max_new_tokens", defaults.get("rollout.max_new_tokens"))
-        return defaults | ({"adapter.sft_length": length} if type(length) is int and length > 0 else {})
 
     # Building the model
 

@@ -1,34 +1,20 @@
 """`adapter=flow`: a flow-matching action expert on a backbone."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vla_rl.adapters.robot.experts import Context
-from vla_rl.adapters.robot.flow_matching import FlowMatching, FlowMatchingConfig
-from vla_rl.adapters.robot.headed import HeadedAdapter, HeadedConfig
-from vla_rl.config.schema import setting
+from vla_rl.adapters.robot.flow_matching import FlowMatching
+from vla_rl.adapters.robot.headed import HeadedAdapter
+from vla_rl.config.robots import FlowSettings
 
 FREQUENCIES = 4
 
 
-@dataclass
-class FlowConfig(HeadedConfig, FlowMatchingConfig):
-    predicts: str = setting(
-        "action",
-        "What the expert outputs. The clean action is easier for a small one.",
-        choices=("action", "velocity"),
-        shape=True,
-    )
-
-
-class FlowAdapter(HeadedAdapter, FlowMatching):
-    Config = FlowConfig
-    kind = "flow"
-
+class FlowAdapter(FlowSettings, HeadedAdapter, FlowMatching):
     def create_head(self, features: int) -> nn.Module:
         return self.create_expert(features, self.chunk, self.width + FREQUENCIES, self.width)
 

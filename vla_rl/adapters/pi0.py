@@ -2,10 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,26 +16,14 @@ from vla_rl.adapters.robot import backbones, bodies
 from vla_rl.adapters.robot.base import Situation
 from vla_rl.adapters.robot.bodies import Body, Scale, Statistics
 from vla_rl.adapters.robot.experts import Context, take
-from vla_rl.adapters.robot.flow_matching import FlowMatching, FlowMatchingConfig
-from vla_rl.config.schema import setting
+from vla_rl.adapters.robot.flow_matching import FlowMatching
+from vla_rl.config.robots import PI0Settings
 from vla_rl.errors import UserError
 from vla_rl.records import Decision, Observation, Robot
 from vla_rl.text import pretrained
 
 CLASSES = {"pi0": "PI0ForConditionalGeneration", "pi05": "PI05ForConditionalGeneration"}
 MAX_CAMERAS = 8
-
-
-@dataclass
-class PI0AdapterConfig(FlowMatchingConfig):
-    denoising_steps: int = setting(10, "Steps from noise to a chunk.", low=1)
-    stochastic: str = setting(
-        "one", "Which steps RL samples and trains: all, or one at random.", choices=("all", "one")
-    )
-    greedy_noise: float = setting(1.0, "The std of the starting noise in greedy decoding.", low=0, free=True)
-    processor: dict[str, Any] = setting({}, "Passed to the processor.")
-    freeze_backbone: bool = setting(False, "Train the action expert alone.")
-    freeze_vision: bool | None = setting(None, "Leave the vision tower as it is. Unset: under LoRA.")
 
 
 class _Prefix(DynamicCache):
@@ -55,11 +42,7 @@ class _Prefix(DynamicCache):
         return torch.cat([self.given[2 * layer], keys], -2), torch.cat([self.given[2 * layer + 1], values], -2)
 
 
-class PI0Adapter(FlowMatching):
-    Config = PI0AdapterConfig
-    defaults: ClassVar[dict[str, Any]] = FlowMatching.defaults | {"adapter.model": "lerobot/pi0_base"}
-    kind = "pi0"
-
+class PI0Adapter(PI0Settings, FlowMatching):
     @cached_property
     def model_config(self) -> Any:
         with pretrained.loading(self.config.model):

@@ -1,22 +1,17 @@
 """`adapter=qwen2_5_vl`: Qwen2.5-VL, with media resized by qwen-vl-utils as in the model's own recipes."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from qwen_vl_utils import fetch_image
 
 from vla_rl.adapters.vlm import VLMAdapter
+from vla_rl.config.adapters import Qwen25VLSettings
 from vla_rl.errors import UserError
 from vla_rl.records import Observation
 from vla_rl.text.tokens import Prompt
 
 
-class Qwen25VLAdapter(VLMAdapter):
-    defaults: ClassVar[dict[str, Any]] = {
-        "adapter.model": "Qwen/Qwen2.5-VL-3B-Instruct",
-        "data": "count",
-        "lora.rank": 16,
-    }
-
+class Qwen25VLAdapter(Qwen25VLSettings, VLMAdapter):
     def check_model(self, model_config: Any) -> None:
         if model_config.model_type != "qwen2_5_vl":
             raise UserError(

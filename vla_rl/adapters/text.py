@@ -1,6 +1,6 @@
 """What the adapters for Hugging Face models that write tokens share, in whichever order they write them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,22 +12,14 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.config.schema import AdapterConfig, setting
+from vla_rl.config.adapters import TextConfig
+from vla_rl.config.schema import AdapterConfig
 from vla_rl.errors import PromptTooLong, UserError, one_line
 from vla_rl.records import Action, Decision, Observation, Sampling
 from vla_rl.text import pretrained
 from vla_rl.text.chat import Chat
 from vla_rl.text.drafts import Chooser, Draft
 from vla_rl.text.tokens import IMPOSSIBLE, TEXT, Prompt, Rendering, Tokens, Vocabulary
-
-
-@dataclass
-class TextConfig(AdapterConfig):
-    processor: dict[str, Any] = setting({}, "Passed to the processor, such as adapter.processor.max_pixels=200704.")
-    chat_template: bool = setting(True, "Put text prompts into the model's chat template, if it has one.")
-    template: dict[str, Any] = setting({}, "Passed to the chat template, such as enable_thinking.")
-    max_prompt_tokens: int | None = setting(None, "Longer rows are skipped and counted. Unset: the context.", low=1)
-    trust_remote_code: bool = setting(False, "Run the code that comes with the model.", free=True)
 
 
 class TextAdapter(ModelAdapter):

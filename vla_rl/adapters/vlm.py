@@ -1,17 +1,16 @@
 """`adapter=vlm`: any Hugging Face model that reads images and text and writes text."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from PIL import Image
 from torch import nn
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter, AutoregressiveConfig
+from vla_rl.adapters.autoregressive.adapter import AutoregressiveAdapter
 from vla_rl.adapters.autoregressive.vision import vision_parameters
-from vla_rl.config.schema import setting
+from vla_rl.config.adapters import VLMSettings
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Observation
 from vla_rl.text.tokens import Prompt, Rendering
@@ -21,16 +20,7 @@ TESTED_WITH_IMAGES = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 MEDIA_TOKEN = re.compile(r"(.*(image|video|vision|audio).*|boi|eoi)_token_(id|index)")
 
 
-@dataclass
-class VLMConfig(AutoregressiveConfig):
-    freeze_vision: bool | None = setting(
-        None, "Leave the vision tower and its connector as they are. Unset: under LoRA."
-    )
-
-
-class VLMAdapter(AutoregressiveAdapter):
-    Config = VLMConfig
-    defaults: ClassVar[dict[str, Any]] = {"adapter.model": "HuggingFaceTB/SmolVLM-256M-Instruct", "data": "count"}
+class VLMAdapter(VLMSettings, AutoregressiveAdapter):
     model_class = AutoModelForImageTextToText
     processor_class = AutoProcessor
 

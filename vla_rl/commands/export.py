@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.commands import assembly
+from vla_rl.config.commands import uses_of
 from vla_rl.config.loading import load_config
 from vla_rl.errors import UserError, one_line
 from vla_rl.parallel.world import World
@@ -13,7 +14,7 @@ from vla_rl.trainers import checkpoints, weights
 
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
     with world.together():
-        config = load_config(arguments, uses=["adapter"])
+        config = load_config(arguments, uses_of("export", arguments))
         if not (config.run and config.output):
             raise UserError("export needs run= (a run or a checkpoint) and output= (a new folder).")
         checkpoint, path = checkpoints.find_checkpoint("run", config.run), Path(config.output).expanduser().resolve()

@@ -11,6 +11,7 @@ from torch import nn
 
 from vla_rl.adapters.base import ModelAdapter
 from vla_rl.commands import assembly
+from vla_rl.config.commands import uses_of
 from vla_rl.config.schema import Config
 from vla_rl.data_backends.conversation import Conversation
 from vla_rl.data_backends.prompts import PromptConfig
@@ -27,12 +28,10 @@ WHOLE: dict[str, Any] = {"holdout": 0, "val_path": None, "val_split": None, "val
 
 def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     """Results come in the order of the inputs, as soon as each batch is done."""
-    keys = {argument.partition("=")[0] for argument in arguments}
-    reads_data = any(key.partition(".")[0] == "data" for key in keys)
-    config = assembly.configure(arguments, world, uses=["adapter", "data"] if reads_data else ["adapter"])
+    config = assembly.configure(arguments, world, uses := uses_of("predict", arguments))
     with world.together():
         assembly.refuse_output(arguments)
-        tasks, robots = _inputs(config, reads_data)
+        tasks, robots = _inputs(config, "data" in uses)
         adapter = assembly.make_adapter(config, world)
     policy = assembly.load_policy(config, adapter, world, robots)
     size = config.rollout.batch * world.size

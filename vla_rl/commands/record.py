@@ -15,6 +15,7 @@ from tqdm import tqdm
 from vla_rl.adapters.robot.base import RobotAdapter
 from vla_rl.adapters.robot.bodies import find_body
 from vla_rl.commands import assembly
+from vla_rl.config.commands import uses_of
 from vla_rl.config.schema import Config
 from vla_rl.data_backends import trace_writer
 from vla_rl.data_backends.lerobot import LeRobotWriter
@@ -39,8 +40,7 @@ Write = Callable[[Episode, int], None]
 
 
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
-    keys = {argument.partition("=")[0].partition(".")[0] for argument in arguments}
-    config = assembly.configure(arguments, world, uses=["env", "adapter"] if keys & {"run", "adapter"} else ["env"])
+    config = assembly.configure(arguments, world, uses_of("record", arguments))
     with world.together():
         if world.size > 1 or not (config.env.name and config.output):
             raise UserError("record runs in one process, and needs env= and output= (a new folder).")

@@ -12,7 +12,7 @@ from vla_rl.config.saved import changed_settings
 from vla_rl.config.schema import EVERYTHING, PLUGINS, PRESETS, Config
 from vla_rl.config.typed import apply_layer
 from vla_rl.errors import UserError
-from vla_rl.plugins import BUILT_IN, anchored, load_plugin
+from vla_rl.plugins import BUILT_IN, anchored, load_settings
 
 
 def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) -> Config:
@@ -67,7 +67,7 @@ def _backend_for(place: str, adapter: Any) -> str:
 
 def _plugin_class(kind: str, layer: Layer) -> Any:
     name = anchored(text_of(layer, f"{kind}.name") or "")
-    cls = load_plugin(kind, name)
+    cls = load_settings(kind, name)
     base = type(getattr(Config(), kind))
     if not (isinstance(getattr(cls, "Config", None), type) and issubclass(cls.Config, base)):
         parent = {"adapter": "ModelAdapter", "data": "DataBackend", "env": "Env"}[kind]

@@ -6,7 +6,7 @@ from typing import Any
 
 from vla_rl.config.schema import PLUGINS, Config
 from vla_rl.config.typed import settings
-from vla_rl.plugins import BUILT_IN, load_plugin
+from vla_rl.plugins import BUILT_IN, load_settings
 
 
 def _rows(section: Any, prefix: str = "") -> Iterator[tuple[str, str, str]]:
@@ -29,7 +29,7 @@ def markdown() -> str:
     parts = ["## Every command", table(common)]
     for kind in PLUGINS:
         for name in [*BUILT_IN[kind], *(["GymnasiumId-v0"] if kind == "env" else [])]:
-            cls = load_plugin(kind, name)
+            cls = load_settings(kind, name)
             if rows := [row for row in _rows(cls.Config(), f"{kind}.") if row not in common]:
                 parts += [f"## {kind}={name}", table(rows)]
             if defaults := getattr(cls, "defaults", None):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,21 +15,15 @@ from vla_rl.adapters.autoregressive.rows import Rows
 from vla_rl.adapters.autoregressive.tree import grow
 from vla_rl.adapters.autoregressive.vision import vision_parameters
 from vla_rl.adapters.flops import Flops
-from vla_rl.adapters.text import TextAdapter, TextConfig
-from vla_rl.config.schema import AdapterConfig, setting
+from vla_rl.adapters.text import TextAdapter
+from vla_rl.config.adapters import AutoregressiveConfig
+from vla_rl.config.schema import AdapterConfig
 from vla_rl.errors import UserError
 from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores
 from vla_rl.text.drafts import Chooser, Draft, skip_draws
 from vla_rl.text.tokens import ANYTHING, Prompt, Tokens
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class AutoregressiveConfig(TextConfig):
-    packing: bool = setting(True, "Process a group's prompt once, where the architecture allows.", free=True)
-    attention: str = setting("auto", "For the vision tower and plain rows: auto, sdpa, eager, ...", free=True)
-    liger: bool = setting(True, "Use Liger's kernels on CUDA.", free=True)
 
 
 class AutoregressiveAdapter(TextAdapter):

@@ -65,7 +65,7 @@ class Packed:
         while rows := [row for row, draft in enumerate(drafts) if draft.open]:
             drafts = [drafts[row] for row in rows]
             if len(drafts[0].ids) == PREPACK_AFTER and longest > 4 * PREPACK_AFTER:
-                weights.fill([model.get_decoder(), head], len(rows))
+                weights.fill([model.get_decoder(), head])
             cache.advance(rows)
             ids = torch.tensor([draft.ids[-1:] for draft in drafts])
             places = torch.stack([after[draft.prompt] for draft in drafts], dim=-2) + len(drafts[0].ids) - 1

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from vla_rl.config.adapters import VLMConfig
 from vla_rl.records import Observation
 
 WORD_BUCKETS, WORD_SIZE, CHANNELS, KEYPOINTS, STRIDE = 1024, 32, 32, 4, 3
@@ -82,7 +83,7 @@ class SmallBackbone(nn.Module):
 def vlm_adapter(config: Any, model: str, device: torch.device, dtype: torch.dtype) -> Any:
     """The adapter that a VLM would have on its own, with those of `config`'s settings that it knows."""
     from vla_rl.adapters.qwen2_5_vl import Qwen25VLAdapter
-    from vla_rl.adapters.vlm import VLMAdapter, VLMConfig
+    from vla_rl.adapters.vlm import VLMAdapter
 
     shared = {field.name: getattr(config, field.name) for field in fields(VLMConfig) if hasattr(config, field.name)}
     adapter = VLMAdapter(replace(VLMConfig(**shared), model=model), device, dtype)

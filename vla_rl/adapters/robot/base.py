@@ -2,32 +2,26 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.adapters.robot import bodies, exports, open_loop
+from vla_rl.adapters.robot import bodies, open_loop
 from vla_rl.adapters.robot.bodies import Body, Statistics
-from vla_rl.config.schema import AdapterConfig, setting
+from vla_rl.config import exports
+from vla_rl.config.robots import RobotSettings
 from vla_rl.errors import UserError, blaming
 from vla_rl.records import Action, Decision, Group, Observation, Robot, Sampling, Scores, Task
 from vla_rl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class RobotConfig(AdapterConfig):
-    """A setting with `shape=True` is part of the trained model, so it cannot differ from an export's."""
-
-    execute: int | None = setting(None, "Actions of a chunk that are carried out before the next. Unset: all.", low=1)
 
 
 @dataclass(eq=False)
@@ -41,22 +35,8 @@ class Situation:
     """Normalised, in the robot's own dimensions."""
 
 
-class RobotAdapter(ModelAdapter):
+class RobotAdapter(RobotSettings, ModelAdapter):
     """Subclasses work on normalised chunks [steps, slots], and implement `act`, `score` and `imitate`."""
-
-    Config: ClassVar[type[AdapterConfig]] = RobotConfig
-    reads = "lerobot"
-    defaults: ClassVar[dict[str, Any]] = {"loss.clip_high": 0.28}
-    kind: ClassVar[str]
-
-    @classmethod
-    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """An export brings its own settings, and a preset that was asked for its own clip."""
-        defaults = {
-            key: one for key, one in cls.defaults.items() if key != "loss.clip_high" or "loss.name" not in given
-        }
-        saved = exports.read(str(given.get("adapter.model") or ""), cls.kind, cls.Config).settings
-        return defaults | {f"adapter.{name}": value for name, value in saved.items()}
 
     @property
     @abstractmethod
@@ -238,7 +218,7 @@ class RobotAdapter(ModelAdapter):
     @cached_property
     def exported(self) -> exports.Export:
         """What `adapter.model` holds, if it is an export of ours."""
-        export = exports.read(self.config.model, self.kind, self.Config)
+        export = exports.read(self.config.model, self.kind, self.Config, Body.read)
         export.check(self.config)
         return export
 

@@ -16,23 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vla_rl.adapters.robot.base import RobotAdapter, RobotConfig, Situation
+from vla_rl.adapters.robot.base import RobotAdapter, Situation
 from vla_rl.adapters.robot.experts import Context, take
-from vla_rl.config.schema import setting
 from vla_rl.records import Decision, Sampling, Scores
 
 MAX_TARGET = 10.0
 """In normalised units. A glitch in a recording would otherwise swamp its batch."""
-
-
-@dataclass
-class FlowMatchingConfig(RobotConfig):
-    denoising_steps: int = setting(4, "Steps from noise to a chunk.", low=1)
-    noise: float = setting(0.5, "Flow-SDE's noise level, times rollout.temperature. RL explores by it.", above=0)
-    stochastic: str = setting(
-        "all", "Which steps RL samples and trains: all, or one at random.", choices=("all", "one")
-    )
-    greedy_noise: float = setting(0.0, "The std of the starting noise in greedy decoding.", low=0, free=True)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A new action head on a backbone. A VLM backbone goes on reading and writing text as it did."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,30 +14,13 @@ from torch import Tensor, nn
 
 from vla_rl.adapters.robot import backbones, bodies, experts
 from vla_rl.adapters.robot.backbones import Features, Glimpse, SmallBackbone
-from vla_rl.adapters.robot.base import RobotAdapter, RobotConfig, Situation
-from vla_rl.adapters.robot.exports import is_export
-from vla_rl.config.schema import setting
+from vla_rl.adapters.robot.base import RobotAdapter, Situation
+from vla_rl.config.exports import BACKBONE_FOLDER, vlm_in
+from vla_rl.config.robots import HeadedSettings
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Action, Decision, Observation, Pass, Sampling, Scores
 
-BACKBONE_FOLDER, WEIGHTS_FILE = "backbone", "model.safetensors"
-
-
-@dataclass
-class HeadedConfig(RobotConfig):
-    model: str | None = setting(None, "A VLM's Hub id or folder, or an export. Unset: the small built-in backbone.")
-    chunk: int = setting(8, "Actions per decision.", low=1, shape=True)
-    width: int = setting(256, "Of the head; a multiple of 32.", low=32, shape=True)
-    depth: int = setting(2, "Layers in the head.", low=1, shape=True)
-    image_size: int = setting(48, "What the built-in backbone resizes cameras to.", low=8, shape=True)
-    state_floor: float = setting(0.01, "The least std that a state dimension is divided by.", above=0, shape=True)
-    processor: dict[str, Any] = setting({}, "Passed to the VLM's processor.")
-    freeze_backbone: bool = setting(False, "Train the head alone. The VLM then runs once per observation.")
-    freeze_vision: bool | None = setting(None, "Leave the VLM's vision tower as it is. Unset: under LoRA.")
-    packing: bool = setting(True, "Put several observations in one row, where the VLM allows.", free=True)
-    attention: str = setting("auto", "For the vision tower and plain rows: auto, sdpa, eager, ...", free=True)
-    liger: bool = setting(True, "Use Liger's kernels on CUDA.", free=True)
-    trust_remote_code: bool = setting(False, "Run the code that comes with the model.", free=True)
+WEIGHTS_FILE = "model.safetensors"
 
 
 @dataclass(eq=False)
@@ -47,22 +30,8 @@ class _Reading:
     """A frozen VLM's, kept for the sampler, the reference and every epoch."""
 
 
-def _vlm_in(model: str | None) -> str | None:
-    if model and is_export(model):
-        folder = Path(model).expanduser() / BACKBONE_FOLDER
-        return str(folder) if folder.is_dir() else None
-    return model
-
-
-class HeadedAdapter(RobotAdapter):
+class HeadedAdapter(HeadedSettings, RobotAdapter):
     """The model is `{"backbone": ..., "head": ...}`. A prompt that is no `Situation` is text for the VLM."""
-
-    @classmethod
-    def defaults_given(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults, sft = super().defaults_given(given), given.get("trainer.name") == "sft"
-        if not _vlm_in(str(given.get("adapter.model") or "")):
-            return defaults | {"optim.lr": 2e-3 if sft else 3e-4, "batch_size": 128, "micro_batch": 1024}
-        return defaults if "optim.lr" in given else defaults | {"optim.group_lr.head": 2e-4 if sft else 2e-5}
 
     @property
     def chunk(self) -> int:
@@ -71,7 +40,7 @@ class HeadedAdapter(RobotAdapter):
     @cached_property
     def vlm(self) -> Any:
         """The backbone's own adapter, or None for the built-in one."""
-        model = _vlm_in(self.config.model)
+        model = vlm_in(self.config.model)
         return model and backbones.vlm_adapter(self.config, model, self.device, self.dtype)
 
     def state_statistics(self, states: np.ndarray) -> bodies.Statistics:

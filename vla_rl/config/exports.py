@@ -1,14 +1,15 @@
 """robot.json: what an exported robot policy needs besides its weights."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vla_rl.adapters.robot.bodies import Body
 from vla_rl.errors import UserError, one_line
 
 ROBOT_FILE, FORMAT_VERSION = "robot.json", 1
+BACKBONE_FOLDER = "backbone"
 HOW_IT_ACTS = ("execute", "denoising_steps", "noise", "stochastic", "greedy_noise")
 """Settings that an export brings as defaults. Those of the model's shape cannot be changed."""
 
@@ -27,14 +28,21 @@ def is_export(place: str | Path) -> bool:
     return (Path(place).expanduser() / ROBOT_FILE).is_file()
 
 
+def vlm_in(model: str | None) -> str | None:
+    if model and is_export(model):
+        folder = Path(model).expanduser() / BACKBONE_FOLDER
+        return str(folder) if folder.is_dir() else None
+    return model
+
+
 def write(folder: Path, kind: str, config: Any, fitted: dict[str, Any]) -> None:
     settings = {name: getattr(config, name) for name in _travelling(config)}
     saved = {"format_version": FORMAT_VERSION, "adapter": kind, "settings": settings, "fitted": fitted}
     (folder / ROBOT_FILE).write_text(json.dumps(saved))
 
 
-def read(place: str | None, kind: str, config_class: Any) -> Export:
-    """Empty unless `place` is an export."""
+def read(place: str | None, kind: str, config_class: Any, read_robot: Callable[[Any], object] = dict) -> Export:
+    """Empty unless `place` is an export. `read_robot` raises for statistics that it cannot use."""
     if not (place and is_export(place)):
         return Export({}, {})
     path = Path(place, ROBOT_FILE).expanduser()
@@ -45,7 +53,7 @@ def read(place: str | None, kind: str, config_class: Any) -> Export:
                 f"{path} is for adapter={saved['adapter']} in format {saved['format_version']}, and this is "
                 f"adapter={kind}, which reads format {FORMAT_VERSION}."
             )
-        if not [Body.read(body) for body in saved["fitted"]["robots"].values()]:
+        if not [read_robot(body) for body in saved["fitted"]["robots"].values()]:
             raise ValueError("it has no robot")
         settings = {name: value for name, value in saved["settings"].items() if name in _travelling(config_class)}
         return Export(settings, saved["fitted"])

@@ -1,0 +1,31 @@
+"""Which settings each command reads, and the mistakes in them that show before torch is imported."""
+
+from collections.abc import Collection, Sequence
+
+from vla_rl.config.checks import check_training
+from vla_rl.config.demos import Demo
+from vla_rl.config.layers import section_of
+from vla_rl.config.loading import load_config
+from vla_rl.config.schema import EVERYTHING
+from vla_rl.plugins import target_of
+
+
+def uses_of(command: str, arguments: Sequence[str]) -> Collection[str]:
+    """Of a saved run's adapter, data, env and reward."""
+    given = {section_of(argument.partition("=")[0]) for argument in arguments}
+    return {
+        "predict": ["adapter", "data"] if "data" in given else ["adapter"],
+        "record": ["env", "adapter"] if given & {"run", "adapter"} else ["env"],
+        "export": ["adapter"],
+    }.get(command, EVERYTHING)
+
+
+def check_early(command: str, arguments: Sequence[str]) -> None:
+    if command == "demo":
+        Demo(arguments)
+        return
+    config = load_config(arguments, uses_of(command, arguments))
+    if command == "train":
+        check_training(config)
+    for name in config.reward or ():
+        target_of("reward", name)
