@@ -183,3 +183,12 @@ def test_work_that_cannot_be_saved_is_refused_before_any_step_is_spent(tmp_path)
     settings = [*REACH, f"adapter={FAULTY}:Unsavable", "rollout.round_turns=1", "rollout.staleness=3", "steps=9"]
     assert "Opaque cannot be sent" in refusal("train", *settings, f"output={tmp_path}")
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_work_that_was_encoded_for_another_path_begins_again(tmp_path, cases):
+    """A packed turn holds only what is new, which plain rows would take for the whole conversation."""
+    settings = [*cases["agent"][0], *cases["agent"][1], "rollout.staleness=2", "optim.lr=0"]
+    carried = rows(train(tmp_path, *settings, "steps=1"))[0]["carried_groups"]
+    run = train(tmp_path, *settings, "adapter.packing=false", "steps=3")
+    assert max(row["logprob_gap"] for row in rows(run)) < 1e-4
+    assert carried and rows(run)[1]["dropped_groups"] == carried

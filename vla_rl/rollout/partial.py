@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
+from vla_rl.adapters.base import ModelAdapter
 from vla_rl.config.schema import Config
 from vla_rl.data_backends.base import DataBackend
 from vla_rl.parallel import wire
@@ -36,6 +37,7 @@ class _Saved(NamedTuple):
     """By episode: what an env last showed, and any paused reply."""
     start: tuple[Observation, str] | None
     """An env's first observation and label."""
+    terms: dict[str, str]
 
 
 class _Fact(NamedTuple):
@@ -115,11 +117,11 @@ class PartialRollouts(Rollouts):
 
     def state(self) -> tuple[int, dict[int, bytes]]:
         """A question is left out: its draw says which it was."""
-        carried, in_env = {}, bool(self.collector.envs)
+        carried, in_env, terms = {}, bool(self.collector.envs), _terms(self.policy.adapter)
         for draw, held in self._held.items():
             unfinished = {one.index: (one.observation if in_env else None, one.paused) for one in held.actors}
             start = (held.group.task.observation, held.group.task.label) if in_env else None
-            carried[draw] = bytes(wire.encode(_Saved(held.born, held.group.episodes, unfinished, start)))
+            carried[draw] = bytes(wire.encode(_Saved(held.born, held.group.episodes, unfinished, start, terms)))
         return self.stream.drawn, carried
 
     def restore(self, step: int, drawn: int, carried: dict[int, bytes]) -> None:
@@ -129,11 +131,15 @@ class PartialRollouts(Rollouts):
     def _bring_back(self, tally: Tally) -> None:
         """Continue the saved groups. One that cannot be continued begins again."""
         lost: dict[int, str] = {}
+        terms = _terms(self.policy.adapter)
         for draw, task in self.tasks(list(self._saved)).items():
             try:
                 saved = wire.decode(self._saved.pop(draw), self.world.device)
             except wire.Unreadable as error:
                 lost[draw] = str(error)
+                continue
+            if changed := [name for name in terms if terms[name] != saved.terms.get(name)]:
+                lost[draw] = f"{changed[0]} has changed"
                 continue
             task.observation, task.label = saved.start or (task.observation, task.label)
             group = Group(task, draw, saved.episodes)
@@ -149,3 +155,10 @@ class PartialRollouts(Rollouts):
             log.warning("The carried group %d begins again: %s.", draw, reason)
         tally.count("dropped_groups", len(lost))
         self._begin(list(lost))
+
+
+def _terms(adapter: ModelAdapter) -> dict[str, str]:
+    """What may change between starts, although an adapter's prompts and cached features may depend on it."""
+    free = [field.name for field in fields(adapter.config) if field.metadata.get("free")]
+    own = {f"adapter.{name}": str(getattr(adapter.config, name)) for name in free}
+    return own | {"device": adapter.device.type, "precision": str(adapter.dtype)}
