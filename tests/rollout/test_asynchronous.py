@@ -73,6 +73,12 @@ def test_with_no_staleness_every_kind_of_policy_gives_its_synchronous_run(
     assert rows(run)[-1]["grad_norm"] > 0
 
 
+def test_in_bf16_the_samplers_get_the_very_weights_that_the_learners_compute_with(tmp_path):
+    settings = [*HEADS["flow"], *RAIL, "precision=bf16", "rollout.groups=2", "rollout.group_size=3", "steps=3"]
+    run = apart(tmp_path / "apart", "1 + 1", *settings, FRESH)
+    assert_same_run(train(tmp_path / "alone", *settings), run, but=AGES)
+
+
 class Lagging(Rollouts):
     """What an asynchronous run with staleness 1 amounts to, in one process: it samples from the last step's weights."""
 

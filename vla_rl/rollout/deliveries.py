@@ -58,12 +58,14 @@ class Deliveries(Source):
         return Batch(groups, parts[0].draws, self._spare(groups), stale=self.config.rollout.staleness > 0)
 
     def weights_changed(self, step: int, tally: Tally) -> None:
-        """Each learner sends the rows that it holds, in the type that the samplers compute in."""
+        """Each learner sends the rows that it holds, as it computes with them: FSDP rounds them all to the compute
+        type, but autocast leaves norms, embeddings and the like in fp32."""
+        dtype = self.policy.adapter.dtype if self.policy.sharded else None
         if step % self.config.rollout.send_every == 0 and step < self.config.steps:
             with tally.timed("send", self.world.wait_for_device), self.world.together():
                 shards = ((name, Shard.of(weight)) for name, weight in self.policy.trained().items())
                 mine = {
-                    name: shard._replace(values=shard.values.to("cpu", self.policy.adapter.dtype))
+                    name: shard._replace(values=shard.values.to("cpu", dtype))
                     for name, shard in owned(shards, self.world)
                 }
                 message = wire.encode((step, mine))
