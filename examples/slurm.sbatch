@@ -16,6 +16,8 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # How long torchrun lets the ranks finish their step and save. It would otherwise kill them after 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
 
-srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" --max-restarts 3 \
+# Some versions of srun do not take the cores per task from sbatch, and would give all of a machine's ranks one.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" --max-restarts 3 \
   --rdzv-backend c10d --rdzv-endpoint "$first:$((20000 + SLURM_JOB_ID % 10000))" --rdzv-id "$SLURM_JOB_ID" \
   -m vla_rl.train parallel=hsdp "$@"

@@ -1,8 +1,13 @@
 """Several torchrun agents, hybrid sharding, and the balancing of tokens."""
 
+import contextlib
 import os
 import random
+import signal
+import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -38,6 +43,43 @@ def test_two_agents_of_two_ranks_hybrid_sharded_give_the_run_of_one_process(tmp_
     for rank in (1, 2):
         part = load_file(tmp_path / f"agents/checkpoints/step-4/model-{rank}.safetensors")
         assert part and all(2 * len(rows) == len(whole[name]) for name, rows in part.items())
+
+
+SLURM = {
+    "scontrol": """[ "$*" = "show hostnames node[1-2]" ] && printf '127.0.0.1\\nnode2\\n'""",
+    # Some versions of srun give a task one core unless they are told otherwise, whatever sbatch was told.
+    "srun": """[ "$1" = --cpus-per-task=64 ] || exit 9
+        shift; "$@" & one=$!; "$@" & other=$!
+        wait $one && wait $other""",
+    "torchrun": f'exec "{sys.executable}" -m torch.distributed.run --local-addr 127.0.0.1 "$@"',
+}
+
+
+def test_the_slurm_example_trains_on_two_machines(tmp_path):
+    for name, text in SLURM.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    port = next(port for port in range(20000, 30000) if is_free(port))
+    job = {"JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": 2, "GPUS_ON_NODE": 1, "CPUS_PER_TASK": 64, "JOB_ID": port}
+    variables = {f"SLURM_{name}": str(value) for name, value in job.items()} | LOOPBACK
+    variables["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    settings, script = [*DIGITS, STEADY, "steps=2"], Path(__file__).parents[2] / "examples/slurm.sbatch"
+    command = ["bash", script, *settings, f"output={tmp_path}/run"]
+    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, start_new_session=True) as batch:
+        try:
+            errors = batch.communicate(timeout=400)[1].decode()
+        except BaseException:
+            os.killpg(batch.pid, signal.SIGTERM)
+            raise
+    assert batch.returncode == 0 and "on 2 x cpu" in errors, errors
+    assert_same_run(train(tmp_path / "alone", *settings), tmp_path / "run")
+
+
+def is_free(port):
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 def test_a_run_continues_between_hybrid_and_other_layouts(tmp_path):
