@@ -236,17 +236,35 @@ def test_a_background_save_holds_its_own_step_s_weights(tmp_path, monkeypatch):
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
-def test_without_locks_the_earlier_job_stops(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+def no_locks(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(fcntl, "flock", unsupported)
+
+def locks_of_one_machine(*_):
+    """As on NFS with nolock, or Lustre with localflock: a job on another machine gets the lock too."""
+
+
+@pytest.mark.parametrize("flock", [no_locks, locks_of_one_machine])
+def test_without_locks_the_earlier_job_stops(tmp_path, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
     earlier = RunFolder(tmp_path)
     earlier.claim(assembly.configure(DIGITS, World()))
     train(tmp_path, *DIGITS, "steps=1")
     with pytest.raises(UserError, match="taken over"):
         earlier.append("metrics", [{"step": 1}])
     assert len(rows(tmp_path)) == 1
+
+
+def test_a_job_that_is_taken_over_while_it_saves_publishes_and_removes_nothing(tmp_path, monkeypatch):
+    settings, write, later = [*DIGITS, "save.keep=1"], checkpoint_files.write, RunFolder(tmp_path)
+    train(tmp_path, *settings, "steps=1")
+    config = assembly.configure(settings, World())
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(checkpoint_files, "write", lambda *what: (write(*what), later.close(), later.claim(config)))
+    assert "taken over" in refusal("train", *settings, "steps=2", f"output={tmp_path}")
+    assert saved(tmp_path) == ["step-1"]
+    later.check_claim()
+    later.close()
 
 
 def test_other_frozen_weights_under_the_same_name_are_noticed(tmp_path, model_folder):

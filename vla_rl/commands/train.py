@@ -60,6 +60,7 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
 
 
 def _finish(config: Config, folder: RunFolder) -> dict[str, Any]:
+    folder.check_claim()
     latest = checkpoints.list_checkpoints(folder.path)[-1]
     if not weights.is_export_of(folder.path / "model", latest):
         weights.export(config, assembly.make_adapter(config), latest, folder.path / "model")

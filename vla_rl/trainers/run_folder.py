@@ -1,5 +1,6 @@
 """A run's folder: claiming it, and the logs in it. Only the main rank writes."""
 
+import contextlib
 import fcntl
 import json
 import logging
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 LOGS = ("metrics", "samples", "validation")
 LOCK_FILE = ".lock"
+OWNER_FILE = f"{LOCK_FILE}-owner"
 
 
 class RunFolder:
@@ -47,16 +49,23 @@ class RunFolder:
             raise UserError(f"Another job is writing output={self.path}. Choose another output.") from error
         except OSError as error:
             log.warning("%s has no locks (%s). Of two jobs there, the earlier stops.", self.path, one_line(error))
-            self._token = secrets.token_hex(8)
-            atomic.write_file(self.path / LOCK_FILE, self._token)
         self._check_contents(config)  # Another job may have run and ended in between.
+        # With a lock too: some network file systems grant one to each machine.
+        self._token = secrets.token_hex(8)
+        atomic.write_file(self.path / OWNER_FILE, self._token)
         if not self.has_progress:
             self.write_config(config)
 
     def check_claim(self) -> None:
-        """Before each write. Where there are no locks, the folder belongs to the last job that claimed it."""
-        if self._token and (self.path / LOCK_FILE).read_text() != self._token:
-            raise UserError(f"Another job has taken over output={self.path}, so this one stops.")
+        """Before each write. Where locks keep no job out, the folder belongs to the last one that claimed it."""
+        if self._token and self._owner() != self._token:
+            raise UserError(f"Another job has taken over output={self.path}, or it was removed, so this one stops.")
+
+    def _owner(self) -> str | None:
+        try:
+            return (self.path / OWNER_FILE).read_text()
+        except FileNotFoundError:
+            return None
 
     def _check_contents(self, config: Config) -> None:
         saved_file = self.path / CONFIG_FILE
@@ -76,11 +85,16 @@ class RunFolder:
             )
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._token and self._owner() == self._token:
+                (self.path / OWNER_FILE).unlink()
+        self._token = None
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def write_config(self, config: Config) -> None:
+        self.check_claim()
         atomic.write_file(self.path / CONFIG_FILE, to_yaml(config))
 
     def rewind(self, step: int) -> None:

@@ -91,6 +91,7 @@ class Saver:
         return [scratch / CONFIG_FILE, scratch / STATE_FILE]
 
     def _publish(self, path: Path, checksums: dict[str, str]) -> None:
+        self._folder.check_claim()
         scratch, keep = atomic.scratch_for(path), self._config.keep
         if unseen := [name for name in checksums if not (scratch / name).is_file()]:
             raise OSError(f"the main rank does not see {unseen[0]}; all machines must share the folder")
