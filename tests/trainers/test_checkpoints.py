@@ -218,6 +218,14 @@ def test_a_log_that_cannot_be_written_is_a_message(tmp_path):
         folder.append("metrics", [{"step": 1}])
 
 
+def test_a_whole_last_row_is_kept_without_its_newline(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}')
+    folder = RunFolder(tmp_path)
+    folder.rewind(2)
+    folder.append("metrics", [{"step": 3}])
+    assert [row["step"] for row in rows(tmp_path)] == [1, 2, 3]
+
+
 def test_a_background_save_holds_its_own_step_s_weights(tmp_path, monkeypatch):
     """The files are written only once the next step has changed the weights."""
     write, metrics = checkpoint_files.write, tmp_path / "late/metrics.jsonl"

@@ -107,8 +107,11 @@ class RunFolder:
 
     def read(self, name: str) -> list[dict[str, Any]]:
         path = self.path / f"{name}.jsonl"
-        # A kill can leave half a line, with no newline after it.
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.is_file() else []
+        lines = path.read_text(encoding="utf-8").split("\n") if path.is_file() else [""]
+        try:
+            json.loads(lines[-1])
+        except ValueError:
+            lines.pop()  # A kill can leave half a line, with no newline after it.
         try:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
