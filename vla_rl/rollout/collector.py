@@ -230,9 +230,10 @@ class Collector:
                 log.warning("Out of memory. This rank goes on sampling %d at once (rollout.batch).", self._fits)
             return failed > 1
 
-        with explained(
-            "sampling one decision", "Lower rollout.max_new_tokens, or use shorter prompts or smaller images."
-        ):
+        remedy = "Lower rollout.max_new_tokens, or use shorter prompts or smaller images."
+        if sampling.continues or sampling.pause_after:
+            remedy += " Episodes in progress hold memory too: lower rollout.batch, or with rounds add ranks."
+        with explained("sampling one decision", remedy):
             decisions = retried(attempt, shrink)
         self.tick()
         for (actor, _), decision in zip(turns, decisions, strict=False):
