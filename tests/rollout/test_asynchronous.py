@@ -79,6 +79,15 @@ def test_in_bf16_the_samplers_get_the_very_weights_that_the_learners_compute_wit
     assert_same_run(train(tmp_path / "alone", *settings), run, but=AGES)
 
 
+@pytest.mark.parametrize("policy", ["flow", "text"])
+def test_in_bf16_the_samplers_compute_as_sharded_learners_do_after_a_resume_too(tmp_path, model, mixed_rows, policy):
+    settings = [*HEADS["flow"], *RAIL] if policy == "flow" else [*model("qwen2_5_vl"), *mixed_rows, "lora.rank=0"]
+    settings += ["precision=bf16", "parallel=fsdp", "rollout.groups=2", "rollout.group_size=3", "loss.kl=0.1", FRESH]
+    for steps in (2, 3):
+        run = train(tmp_path / "apart", *settings, "rollout.workers=2", f"steps={steps}", ranks=4)
+    assert_same_run(train(tmp_path / "together", *settings, "steps=3", ranks=2), run, but=AGES)
+
+
 class Lagging(Rollouts):
     """What an asynchronous run with staleness 1 amounts to, in one process: it samples from the last step's weights."""
 

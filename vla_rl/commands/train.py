@@ -15,7 +15,7 @@ from vla_rl.config.schema import Config
 from vla_rl.data_backends.base import DataBackend
 from vla_rl.errors import Interrupted, UserError, blaming
 from vla_rl.parallel.memory import explained
-from vla_rl.parallel.policy import Policy
+from vla_rl.parallel.policy import Policy, is_sharded
 from vla_rl.parallel.teams import Teams, check_layout
 from vla_rl.parallel.watchdog import Watchdog
 from vla_rl.parallel.world import World
@@ -131,7 +131,8 @@ def build_role(config: Config, parts: Parts, teams: Teams, folder: RunFolder) ->
     """This rank's loop, at the last checkpoint if there is one."""
     role: Trainer | Sampler
     if teams.samples and teams.link:
-        policy = Policy(parts.adapter, parts.start.model, teams.world, onednn=config.onednn)
+        rounded = is_sharded(config.parallel.name, len(teams.link.peers))  # So that it computes as the learners do.
+        policy = Policy(parts.adapter, parts.start.model, teams.world, onednn=config.onednn, rounded=rounded)
         role = Sampler(config, parts.start, _rollouts(config, policy, parts), teams.link)
     else:
         role = _trainer(config, parts, teams, folder)

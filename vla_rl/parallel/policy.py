@@ -48,10 +48,14 @@ class Policy:
         parallel: str | None = None,
         activation_checkpointing: bool = False,
         onednn: bool = True,
+        rounded: bool = False,
     ) -> None:
-        """`parallel` is `ddp`, `fsdp`, `hsdp`, or None for a model that is not trained here. One rank needs none."""
+        """`parallel` is `ddp`, `fsdp`, `hsdp`, or None for a model that is not trained here. One rank needs none.
+
+        Such a model may be `rounded`: all its weights are then in the compute type, as FSDP gathers them.
+        """
         self.adapter, self.model, self.world = adapter, model.eval(), world
-        self.sharded = parallel in ("fsdp", "hsdp") and world.size > 1
+        self.sharded, self._rounded = is_sharded(parallel, world.size), rounded
         self.shard_group: Any = None
         """The ranks that hold one copy of the weights between them."""
         self._root = _Root(model)
@@ -78,7 +82,7 @@ class Policy:
         """Give weights their type, and memory of their own: pretrained ones may be mapped from a file."""
         for parameter in module.parameters():
             if not isinstance(parameter, DTensor):
-                dtype = torch.float32 if parameter.requires_grad else self.adapter.dtype
+                dtype = torch.float32 if parameter.requires_grad and not self._rounded else self.adapter.dtype
                 parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None, copy=True)
         module.to(device)
 
@@ -149,6 +153,10 @@ class Policy:
         """
         if self._ddp:
             self._ddp(lambda _: _nothing(self.trained().values())).backward()
+
+
+def is_sharded(parallel: str | None, ranks: int) -> bool:
+    return parallel in ("fsdp", "hsdp") and ranks > 1
 
 
 def _nothing(weights: Iterable[Tensor]) -> Tensor | int:
