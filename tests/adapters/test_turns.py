@@ -13,7 +13,7 @@ from tests.adapters.test_scoring import VLMS, gradients, rescore
 from tests.support import tiny
 from tests.support.robots import pool
 from tests.support.runs import TOYS, end_often, policy_for
-from vla_rl import Env, Observation, Sampling, Task, Transition
+from vla_rl import Env, Observation, Sampling, Task, Transition, UserError
 from vla_rl.envs.grid import Grid
 from vla_rl.rollout.collector import Collector
 
@@ -154,3 +154,9 @@ def test_eight_turns_cost_the_update_about_one_pass_over_the_final_context(model
         flops[packing] = counter.get_total_flops()
     print(flops)
     assert flops[True] < 1.1 * flops[False]
+
+
+def test_plain_rows_refuse_a_turn_that_holds_only_what_is_new(model):
+    decisions = decisions_of(play(policy_for(*model("qwen2_5_vl")), *GRID, tasks=1, size=1))
+    with pytest.raises(UserError, match="sampled with packing"):
+        rescore(policy_for(*model("qwen2_5_vl"), "adapter.packing=false"), decisions)

@@ -218,6 +218,21 @@ def test_a_log_that_cannot_be_written_is_a_message(tmp_path):
         folder.append("metrics", [{"step": 1}])
 
 
+@pytest.mark.parametrize("line", ['{"step": "1"}', "{}", "[1]"])
+def test_a_row_without_a_step_number_is_named_and_kept(tmp_path, line):
+    (tmp_path / "metrics.jsonl").write_text(f"{line}\n")
+    with pytest.raises(UserError, match="without a step number"):
+        RunFolder(tmp_path).rewind(2)
+    assert (tmp_path / "metrics.jsonl").read_text() == f"{line}\n"
+
+
+def test_a_file_that_the_checksums_leave_out_is_damage(tmp_path):
+    (tmp_path / "checksums.json").write_text('{"state.json": "0"}')
+    (tmp_path / "carried-1").touch()
+    with pytest.raises(checkpoint_files.Damaged, match="does not list carried-1"):
+        checkpoint_files.checksums(tmp_path)
+
+
 def test_a_whole_last_row_is_kept_without_its_newline(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}')
     folder = RunFolder(tmp_path)

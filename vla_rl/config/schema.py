@@ -84,7 +84,7 @@ class RolloutConfig:
     top_k: int = setting(0, "Sample among the k likeliest tokens; 0 is all.", low=0)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this share.", above=0, high=1)
     refills: int = setting(0, "Rounds per step in which flat groups are replaced by new ones.", low=0)
-    batch: int = setting(128, "The most samples that a rank has in progress.", low=1, free=True)
+    batch: int = setting(128, "The most samples that a rank makes at once.", low=1, free=True)
     workers: int = setting(0, "How many of the job's ranks only sample; 0 is synchronous.", low=0, free=True)
     staleness: int = setting(1, "With workers or rounds: the most steps by which a sample's weights may lag.", low=0)
     send_every: int = setting(1, "Steps between new weights for the workers.", low=1)

@@ -11,10 +11,12 @@ from vla_rl.errors import UserError, one_line
 
 T = TypeVar("T")
 
+SIGNS = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    in_words = isinstance(error, RuntimeError) and any(sign in str(error) for sign in SIGNS)
+    return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @contextmanager

@@ -52,6 +52,9 @@ def checksums(checkpoint: Path) -> dict[str, str]:
         raise Damaged(checkpoint, f"{CHECKSUMS_FILE}: {one_line(error)}") from error
     if not (isinstance(recorded, dict) and recorded and all(Path(name).name == name for name in recorded)):
         raise Damaged(checkpoint, f"{CHECKSUMS_FILE} does not list its files")
+    for path in (*checkpoint.glob("[!.]*.safetensors"), *checkpoint.glob("carried-*")):
+        if path.name not in recorded:
+            raise Damaged(checkpoint, f"{CHECKSUMS_FILE} does not list {path.name}")
     return recorded
 
 

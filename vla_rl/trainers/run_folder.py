@@ -113,9 +113,13 @@ class RunFolder:
         except ValueError:
             lines.pop()  # A kill can leave half a line, with no newline after it.
         try:
-            return [json.loads(line) for line in lines if line.strip()]
+            rows = [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise UserError(f"{path} has a line that is not JSON: {one_line(error)}. Remove that line.") from error
+        for row in rows:
+            if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+                raise UserError(f"{path} has a line without a step number: {to_json(row)[:80]}. Remove that line.")
+        return rows
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         self.check_claim()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from vla_rl.errors import UserError
 from vla_rl.records import Scores
 from vla_rl.text.drafts import Chooser, Draft
 from vla_rl.text.head import score_tokens
@@ -78,6 +79,10 @@ def _followed_by(model: Any, prompt: Prompt, ids: Tensor) -> Prompt:
 
     PaliGemma, for one, lets the tokens that are marked like its prompt see each other in both directions.
     """
+    if prompt.after:
+        raise UserError(
+            "A turn was sampled with packing, which this rank could not use. Set adapter.packing=false for all ranks."
+        )
     marks = model._update_model_kwargs_for_generation({}, {name: row[None] for name, row in prompt.per_token.items()})
     per_token = {name: torch.cat([row, marks[name][0, -1:].expand(len(ids))]) for name, row in prompt.per_token.items()}
     return Prompt(torch.cat([prompt.ids, ids]), per_token, prompt.media)
