@@ -84,7 +84,9 @@ class SharedCache(Layout):
             self.visible = self.visible[open_lanes]
             for layer in self.layers:
                 layer[:] = [states[open_lanes] for states in layer]
-        self.index = torch.tensor([lane * self.width + slot for lane, slot in self.places], device=self.device)
+        index = [lane * self.width + slot for lane, slot in self.places]
+        is_full = index == list(range(len(self.visible) * self.width))
+        self.index = None if is_full else torch.tensor(index, device=self.device)
         self.used += self.width
         self.layer = 0
         self.mask: Tensor | None = None
@@ -96,20 +98,24 @@ class SharedCache(Layout):
         return [(keys[lane, :, own].clone(), values[lane, :, own].clone()) for keys, values in self.layers]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (states[:, :, : self.used] for states in self.layers[self.layer])
+        keys, values = (states.narrow(2, 0, self.used) for states in self.layers[self.layer])
         self.layer += 1
-        keys[:, :, -self.width :] = self._by_slot(key).transpose(1, 2)
-        values[:, :, -self.width :] = self._by_slot(value).transpose(1, 2)
+        lanes, heads, _, size = keys.shape
+        for states, new in ((keys, key), (values, value)):
+            states.narrow(2, -self.width, self.width).copy_(self._by_slot(new, heads)[:, :, :, 0])
 
         # The heads that share a key become more queries of one head: [lanes, H_kv, slots x sharing, D].
-        sharing = query.shape[1] // key.shape[1]
-        queries = self._by_slot(query).unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+        queries, sharing = self._by_slot(query, heads).reshape(lanes, heads, -1, size), query.shape[1] // heads
         if self.mask is None:
-            self.mask = self.visible[:, None, :, : self.used].repeat_interleave(sharing, dim=2)
+            visible = self.visible[:, None, :, : self.used].repeat_interleave(sharing, dim=2)
+            self.mask = torch.where(visible, 0.0, -torch.inf).to(keys.dtype)
         output = scaled_dot_product_attention(queries.to(keys.dtype), keys, values, self.mask, scale=scale)
-        return output.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(0, 1).flatten(1, 2)[self.index, None]
+        output = output.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(lanes * self.width, 1, query.shape[1], -1)
+        return output if self.index is None else output[self.index]
 
-    def _by_slot(self, states: Tensor) -> Tensor:
-        """From [R, H, 1, D] to [lanes, slots, H, D], with zeros where a reply has ended."""
-        slots = states.new_zeros(len(self.visible) * self.width, states.shape[1], states.shape[3])
-        return slots.index_copy_(0, self.index, states[:, :, 0]).unflatten(0, (-1, self.width))
+    def _by_slot(self, states: Tensor, heads: int) -> Tensor:
+        """From [R, H, 1, D] to [lanes, heads, slots, H / heads, D], with zeros where a reply has ended."""
+        lanes = len(self.visible)
+        if self.index is not None:
+            states = states.new_zeros(lanes * self.width, *states.shape[1:]).index_copy_(0, self.index, states)
+        return states.reshape(lanes, self.width, heads, -1, states.shape[3]).transpose(1, 2)

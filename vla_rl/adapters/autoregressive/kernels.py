@@ -29,7 +29,7 @@ def use_attention(model: Any, name: str, device: torch.device, dtype: torch.dtyp
 
 
 def use_liger(model: Any) -> None:
-    """Swap in Liger's RMSNorm and SwiGLU. Its fused losses would replace `forward`, and the head is chunked already."""
+    """Swap in Liger's RMSNorm and SwiGLU. Its fused heads would replace `forward`, and ours has the entropy too."""
     if importlib.util.find_spec("liger_kernel") is None:
         log.info("Liger kernels are off: liger-kernel is not installed.")
         return
