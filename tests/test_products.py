@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils import prune
 
 from tests.support.ranks import launch
 from tests.support.runs import STEADY, assert_same_run, train
@@ -60,6 +62,50 @@ def test_prepacked_weights_give_the_same_and_do_not_outlive_a_change(shape):
         for layer in (plain, fast):
             layer.weight += 1
         torch.testing.assert_close(fast(inputs), plain(inputs), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", ["rows", "a batch"])
+@pytest.mark.parametrize("after", [torch.tanh, torch.clone])
+def test_a_penalty_on_a_gradient_has_torch_s_gradient(shape, after):
+    layers, inputs = pair(), INPUTS[shape]().requires_grad_()
+
+    def gradients(layer):
+        loss, sources = after(layer(inputs)).sum(), [inputs, *layer.parameters()]
+        penalty = sum(one.square().mean() for one in torch.autograd.grad(loss, sources, create_graph=True))
+        return torch.autograd.grad(loss + penalty, sources)
+
+    torch.testing.assert_close(*map(gradients, layers), atol=1e-4, rtol=1e-4)
+
+
+def by_dual_numbers(layer, inputs):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(inputs, inputs))).tangent
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        by_dual_numbers,
+        lambda layer, inputs: torch.func.jvp(layer, (inputs,), (inputs,)),
+        lambda layer, inputs: torch.func.grad(lambda rows: layer(rows).square().sum())(inputs),
+        lambda layer, inputs: torch.vmap(layer)(inputs[None]),
+    ],
+)
+def test_torch_s_transforms_see_through_it(transform, trained):
+    layers, inputs = pair(), torch.randn(5, 256)
+    with torch.set_grad_enabled(trained):
+        torch.testing.assert_close(*(transform(layer, inputs) for layer in layers))
+
+
+def test_a_weight_that_a_hook_computes_is_not_prepacked():
+    layers, inputs = [prune.identity(layer, "weight") for layer in pair()], torch.randn(5, 256)
+    with torch.no_grad(), products.Prepacked() as weights:
+        for layer in layers:
+            layer.weight_orig *= 2
+        weights.fill(layers)
+        torch.testing.assert_close(*(layer(inputs) for layer in layers))
 
 
 def test_autocast_keeps_its_type():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 # With fewer numbers in a weight, the call costs more than it saves.
@@ -31,6 +31,9 @@ def suits(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.numel() > 0
         and type(weight) in (Tensor, nn.Parameter)
         and not torch.is_autocast_enabled("cpu")
+        # oneDNN's product would drop a tangent without a word, and torch.func cannot look into `_Linear`.
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
@@ -51,13 +54,14 @@ class _Linear(torch.autograd.Function):
         return product(inputs, weight, bias).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, gradient.shape[-1])
+        # Gradients are on here only under `create_graph`, when these products will be differentiated in turn.
+        multiply = nn.functional.linear if torch.is_grad_enabled() else product
         return (
-            product(gradient, weight.T) if needs[0] else None,
-            product(rows.T, inputs.reshape(len(rows), -1).T) if needs[1] else None,
+            multiply(gradient, weight.T) if needs[0] else None,
+            multiply(rows.T, inputs.reshape(len(rows), -1).T) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 
@@ -95,7 +99,10 @@ class Prepacked:
     def fill(self, modules: Iterable[nn.Module]) -> None:
         room = PREPACKED_BYTES
         for layer in dict.fromkeys(layer for module in modules for layer in module.modules()):
-            if isinstance(layer, OneDnnLinear) and suits(layer.weight, layer.weight) and layer.weight.nbytes <= room:
+            # Any other weight is computed by a hook before each call, as under weight_norm and pruning.
+            if not (isinstance(layer, OneDnnLinear) and isinstance(layer.weight, nn.Parameter)):
+                continue
+            if suits(layer.weight, layer.weight) and layer.weight.nbytes <= room:
                 room -= layer.weight.nbytes
                 self._layers.append(layer)
                 layer.prepacked = torch.ops.mkldnn._reorder_linear_weight(
