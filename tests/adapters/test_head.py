@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from vla_rl import products
+from vla_rl import UserError, products
 from vla_rl.text import fused_head, head
 from vla_rl.text.tokens import ANYTHING, TEXT, TEXT_BUT_STOP, Tokens, Vocabulary
 
@@ -99,6 +99,34 @@ def test_a_head_with_a_hook_is_called():
     layer.register_forward_hook(lambda _, __, logits: 2 * logits)
     scores = fused_head.score_fused(layer, hidden, replies(), VOCABULARY)
     torch.testing.assert_close(scores.logprobs, plain(layer, 2 * hidden, replies())[0])
+
+
+def test_a_head_s_backward_hook_is_called():
+    layer, hidden = nn.Linear(WIDTH, SIZE), torch.randn(10, WIDTH, requires_grad=True)
+    layer.register_full_backward_hook(lambda _, inputs, __: (0 * inputs[0],))
+    fused_head.score_fused(layer, hidden, replies(), VOCABULARY).logprobs.sum().backward()
+    assert not hidden.grad.any()
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("token", [-100, SIZE, 10 * SIZE])
+def test_a_token_that_the_head_lacks_has_no_score(name, token):
+    reply = Tokens(torch.tensor([0, token]), torch.tensor([ANYTHING] * 2))
+    with pytest.raises((UserError, RuntimeError), match=str(token)):
+        HEADS[name](nn.Linear(WIDTH, SIZE), torch.randn(2, WIDTH), [reply], VOCABULARY)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_no_tokens_have_no_scores(name):
+    reply = replies()[0].part(slice(0))
+    assert HEADS[name](nn.Linear(WIDTH, SIZE), torch.randn(0, WIDTH), [reply], VOCABULARY).logprobs.shape == (0,)
+
+
+def test_the_fused_head_refuses_a_second_derivative():
+    hidden = torch.randn(10, WIDTH, requires_grad=True)
+    scores = fused_head.score_fused(nn.Linear(WIDTH, SIZE), hidden, replies(), VOCABULARY)
+    with pytest.raises(UserError, match="packing=false"):
+        torch.autograd.grad(scores.logprobs.sum(), hidden, create_graph=True)
 
 
 def test_the_fused_head_keeps_no_logits_for_the_backward_pass():

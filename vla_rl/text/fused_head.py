@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from vla_rl import products
+from vla_rl.errors import UserError
 from vla_rl.records import Scores
 from vla_rl.text.head import Terms, score_tokens
 from vla_rl.text.tokens import IMPOSSIBLE, Tokens, Vocabulary
@@ -25,11 +25,19 @@ NARROWEST = 256
 
 def score_fused(head: nn.Module, hidden: Tensor, replies: Sequence[Tokens], vocabulary: Vocabulary) -> Scores:
     """As `score_tokens`, which serves any head that is more than its weight and bias."""
-    is_plain = type(head) in (nn.Linear, products.OneDnnLinear) and "forward" not in vars(head)
-    if not is_plain or head._forward_hooks or head._forward_pre_hooks:
+    if not (_is_plain(head) and len(hidden)):
         return score_tokens(head, hidden, replies, vocabulary)
     blocks = _Blocks(Terms.of(replies, hidden.device), vocabulary, hidden, head)
     return Scores(*_Head.apply(hidden, head.weight, head.bias, blocks))
+
+
+def _is_plain(head: nn.Module) -> bool:
+    return (
+        type(head) in (nn.Linear, products.OneDnnLinear)
+        and type(head.weight) in (Tensor, nn.Parameter)
+        and "forward" not in vars(head)
+        and not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks)
+    )
 
 
 class _Entries:
@@ -54,7 +62,10 @@ class _Blocks:
         onednn = isinstance(head, products.OneDnnLinear) and products.suits(hidden, head.weight)
         self.product = products.product if onednn else nn.functional.linear
         self.width = max(1, BLOCK_LOGITS[device.type] // count // NARROWEST) * NARROWEST
-        self.chosen = _Entries(torch.arange(count), terms.ids, device)
+        ids, size = terms.ids.cpu(), len(head.weight)
+        if outside := ids[(ids < 0) | (ids >= size)].tolist():
+            raise UserError(f"A reply holds token {outside[0]}, but the model has {size} outputs. Check its tokenizer.")
+        self.chosen = _Entries(torch.arange(count), ids, device)
         self.kept = None
         if supports := {row: ids for row, ids in enumerate(terms.support) if ids is not None}:
             rows = torch.tensor(list(supports)).repeat_interleave(torch.tensor(list(map(len, supports.values()))))
@@ -102,8 +113,9 @@ class _Head(torch.autograd.Function):
         return chosen - top - total.log(), entropy
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # `once_differentiable` would let some second derivatives through as zero.
+            raise UserError("The fused head has no second derivative. For create_graph, set adapter.packing=false.")
         (hidden, weight, bias, top, total, entropy), blocks = ctx.saved_tensors, ctx.blocks
         temperature = blocks.terms.temperature[:, 0]
         by_logprob = (torch.zeros_like(top) if by_logprob is None else by_logprob) / temperature
