@@ -8,10 +8,12 @@ import pytest
 from tests.support.runs import TOYS, refusal
 from vla_rl.config import reference
 from vla_rl.config.checks import check_training
+from vla_rl.config.commands import check_early
 from vla_rl.config.layers import recipes
 from vla_rl.config.loading import load_config
 from vla_rl.config.saved import to_yaml
 from vla_rl.config.schema import PLUGINS
+from vla_rl.errors import UserError
 from vla_rl.plugins import BUILT_IN, load_plugin, load_settings
 
 
@@ -151,6 +153,14 @@ assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("command", ["predict", "record", "export", "check-adapter"])
+def test_a_command_that_rewards_nothing_needs_no_reward_installed(tmp_path, command):
+    (recipe := tmp_path / "recipe.yaml").write_text("adapter: vlm\nreward: from_another_package\n")
+    check_early(command, [f"config={recipe}"])
+    with pytest.raises(UserError, match="from_another_package"):
+        check_early("validate", [f"config={recipe}"])
 
 
 @pytest.mark.parametrize("name", BUILT_IN["adapter"])

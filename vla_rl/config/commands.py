@@ -27,5 +27,6 @@ def check_early(command: str, arguments: Sequence[str]) -> None:
     config = load_config(arguments, uses_of(command, arguments))
     if command == "train":
         check_training(config)
-    for name in config.reward or ():
-        target_of("reward", name)
+    if command in ("train", "validate"):
+        for name in config.reward or ():
+            target_of("reward", name)
