@@ -113,6 +113,16 @@ def test_autocast_keeps_its_type():
         torch.testing.assert_close(*(layer(torch.ones(2, 256)) for layer in pair()), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("name", "rank"), [("llama", 0), ("qwen2_5_vl", 4)])
+def test_with_recomputed_layers_a_reference_and_top_k_a_run_is_the_plain_one(tmp_path, model, monkeypatch, name, rank):
+    settings = [*model(name), STEADY, f"lora.rank={rank}", "loss.kl=0.1", "loss.entropy=0.1", "optim.lr=1e-3"]
+    settings += ["rollout.groups=2", "rollout.top_k=20", "rollout.max_new_tokens=18", "steps=2", "validation.every=0"]
+    plain = train(tmp_path / "plain", *settings, "onednn=false", "adapter.packing=false")
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    fast = train(tmp_path / "fast", *settings, "activation_checkpointing=true")
+    assert_same_run(plain, fast, but=("tokens", "tflops"))
+
+
 def on_small_layers_too(arguments):
     products.SMALLEST = 0
     return main(arguments)
