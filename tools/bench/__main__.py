@@ -73,6 +73,9 @@ def main():
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of {', '.join(PARTS)}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--trl-micro-batch", type=int, default=SAMPLES, choices=[1, 2, 4, 8])
+    parser.add_argument(
+        "--trl-replies-only", action="store_true", help="patch TRL's head to skip the prompt, as it does on a GPU"
+    )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for vla_rl")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)

@@ -1,5 +1,6 @@
 """Times trl 1.20.0 with its best settings for a CPU: no activation checkpointing, and a whole group in one pass."""
 
+import importlib
 import statistics
 import time
 from itertools import pairwise
@@ -14,6 +15,9 @@ from tools.bench.workloads import KL, SAMPLES, WORKLOADS, peak_memory_gb, random
 def measure(name, folder, options):
     workload = WORKLOADS[name]
     assert trl.__version__ == "1.20.0", trl.__version__
+    if options.trl_replies_only:
+        # Without Triton, TRL's head scores the prompt's positions too. In this module the test decides only that.
+        importlib.import_module("trl.trainer.utils")._use_triton = lambda _: True
     ends, spent = [], {"generate": [], "rollout": []}
 
     class Clock(transformers.TrainerCallback):

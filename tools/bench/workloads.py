@@ -2,6 +2,7 @@
 
 import random
 import resource
+import sys
 from dataclasses import dataclass
 
 from vla_rl.data_backends.generated import Count, CountConfig
@@ -47,4 +48,4 @@ def random_reward(completions, **_):
 
 def peak_memory_gb():
     """Of the whole process, as vla_rl's own metric is."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
