@@ -1,6 +1,7 @@
 """Times GRPO steps beside a peer. Run `make bench` on an idle machine, or `make bench ARGS="vlm --steps 5"`.
 
-Each side runs in a process of its own, in turn, with torch's default number of threads.
+Each side runs in a process of its own, in turn, with torch's default number of threads. The exit code is 1 if a
+target is missed.
 """
 
 import argparse
@@ -16,6 +17,15 @@ from tools.bench.workloads import SAMPLES, WORKLOADS
 
 ROBOTS = ("tabletop-action_tokens", "tabletop-flow", "metaworld-action_tokens", "metaworld-flow")
 PARTS = (*WORKLOADS, "robot", "growth")
+# Ten times the rows may cost no more than the noise between two runs.
+MOST_GROWTH = {"group_size": 10, "groups": 10, "rows": 1.1}
+MOST_MEMORY_GROWTH, MOST_HEAD_GB = 1.25, 1.0
+missed = []
+
+
+def want(target, is_met):
+    if not is_met:
+        missed.append(target)
 
 
 def apart(module, case):
@@ -45,7 +55,10 @@ def compare(name, options, rate):
         peer = apart(workload.peer, name)
         assert peer["prompt_tokens"] == ours["prompt_tokens"], (peer, ours)
         ratio = describe(workload.peer.removesuffix("_side"), peer) / seconds
-        print(f"  {ratio:.1f}x as fast, in {ours['memory'] / peer['memory']:.0%} of the memory", flush=True)
+        share = ours["memory"] / peer["memory"]
+        print(f"  {ratio:.1f}x as fast, in {share:.0%} of the memory", flush=True)
+        want(f"{name} {workload.speed_up}x as fast", ratio >= workload.speed_up)
+        want(f"{name} in {workload.memory_share:.0%} of the memory", share <= workload.memory_share)
 
 
 def robots():
@@ -60,11 +73,14 @@ def robots():
 def growth():
     base = apart("growth", "base")
     print(f"growth: {base['seconds']:.2f} s a step, peak {base['memory']:.2f} GB")
-    for case in ("group_size", "groups", "rows"):
+    for case, most in MOST_GROWTH.items():
         result = apart("growth", case)
         ratio = result["seconds"] / base["seconds"]
         print(f"  10x {case}: {ratio:.2f}x the time, peak {result['memory']:.2f} GB", flush=True)
+        want(f"10x {case} in {most}x the time", ratio <= most)
+        want(f"10x {case} in {MOST_MEMORY_GROWTH}x the memory", result["memory"] <= MOST_MEMORY_GROWTH * base["memory"])
     head = apart("head", "")
+    want(f"the head under {MOST_HEAD_GB} GB", head["memory"] < MOST_HEAD_GB)
     print(f"head: {head['memory']:.2f} GB, of which {head['gradients']:.2f} are its gradients; {head['seconds']:.0f} s")
 
 
@@ -98,6 +114,8 @@ def main():
             compare(part, options, max(rates.values()))
         else:
             {"robot": robots, "growth": growth}[part]()
+    if missed:
+        raise SystemExit(f"Missed: {'; '.join(missed)}.")
 
 
 if __name__ == "__main__":

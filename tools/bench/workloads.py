@@ -1,5 +1,6 @@
 """What both trainers are given. A step is one prompt with 8 replies of a fixed length."""
 
+import math
 import random
 import resource
 import sys
@@ -15,10 +16,14 @@ WORDS = ["red", "blue", "green", "small", "large", "box", "ball", "table", "left
 class Workload:
     model: str
     reply_tokens: int
+    speed_up: float
+    """The least that is wanted."""
     words: int = 0
     """In a text prompt, one token each. SmolLM2's chat template adds 30 tokens. With none, the prompt has an image."""
     adapter: tuple[str, ...] = ("adapter=causal_lm",)
     peer: str = "trl_side"
+    memory_share: float = 1.0
+    """The most that is wanted."""
 
     def questions(self, count):
         """Each is a text and an image or None."""
@@ -34,11 +39,16 @@ class Workload:
 
 WORKLOADS = {
     "vlm": Workload(
-        "HuggingFaceTB/SmolVLM-256M-Instruct", 16, adapter=("adapter=vlm", "adapter.processor.do_image_splitting=false")
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        16,
+        6,
+        adapter=("adapter=vlm", "adapter.processor.do_image_splitting=false"),
     ),
-    "long_prompt": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, words=484),
-    "long_answer": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 128, words=36),
-    "diffusion": Workload("distilbert/distilbert-base-uncased", 16, 30, ("adapter=diffusion_lm",), "plain_side"),
+    "long_prompt": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 32, 6.5, words=484, memory_share=0.5),
+    "long_answer": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 128, 1.8, words=36),
+    "diffusion": Workload(
+        "distilbert/distilbert-base-uncased", 16, 2, 30, ("adapter=diffusion_lm",), "plain_side", math.inf
+    ),
 }
 
 
