@@ -12,6 +12,7 @@ from tests.support import tiny
 from tests.support.runs import policy_for
 from vla_rl import Decision, Observation
 from vla_rl.adapters.autoregressive import flops
+from vla_rl.adapters.autoregressive.packed import Packed
 from vla_rl.adapters.flops import Flops
 from vla_rl.text.tokens import Prompt, Tokens
 
@@ -46,7 +47,11 @@ def decisions_of(policy, name):
 
 
 def trained(policy, decisions):
-    return Seen(lambda: policy.adapter.forward(policy.model, decisions, slice(None)).logprobs.sum().backward())
+    """Without the logits that the fused head makes a second time, which are not needed work."""
+    seen = Seen(lambda: policy.adapter.forward(policy.model, decisions, slice(None)).logprobs.sum().backward())
+    if isinstance(policy.adapter.path, Packed):
+        seen.products -= 2 * policy.model.get_output_embeddings().weight.numel() * sum(one.units for one in decisions)
+    return seen
 
 
 @pytest.mark.parametrize(
