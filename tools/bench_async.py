@@ -1,4 +1,4 @@
-"""Throughput of asynchronous and partial rollouts on two cores: `python -m tools.bench_async [overlap|partial]`.
+"""Asynchronous and partial rollouts on two cores: `python -m tools.bench_async [overlap|overlap_wide|partial]`.
 
 The policy is `adapter=flow` on the built-in backbone. Every episode has an env process to itself, in every layout, so
 the synchronous runs already wait for all their envs at once.
@@ -15,7 +15,7 @@ from tests.support.runs import rows
 from tools import jobs
 
 ENV = Path(__file__).with_name("slow_env.py")
-GROUPS, GROUP_SIZE, TURNS, WARM_UP = 4, 4, 4, 4
+GROUPS, GROUP_SIZE, TURNS, WARM_UP, OVERLAP_STEPS = 4, 4, 4, 4, 40
 EPISODES = GROUPS * GROUP_SIZE
 COMMON = ["adapter=flow", "adapter.chunk=1", "adapter.width=1024", "adapter.depth=4", "trainer.epochs=2"]
 COMMON += [f"env={ENV}:Slow", "env.max_steps=10000", f"rollout.groups={GROUPS}", f"rollout.group_size={GROUP_SIZE}"]
@@ -34,15 +34,14 @@ def report(**figures):
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)
 
 
-def overlap():
-    """Seconds per step. With perfect overlap, a step takes as long as the slower phase does alone on one core."""
-    update = measure(1, 12)("time/update")
+def overlap(*settings):
+    """Seconds per step. With perfect overlap, a step takes as long as the slower phase does alone on one thread."""
+    update = measure(1, OVERLAP_STEPS, *settings)("time/update")
     for share in (0, 0.5, 1, 2):
-        latency = f"env.latency={share * update / TURNS}"
-        alone = measure(1, 12, latency)
+        run = [OVERLAP_STEPS, *settings, f"env.latency={share * update / TURNS}"]
+        alone, apart = measure(1, *run), measure(2, *run, "rollout.workers=1")
         perfect = max(alone("time/update"), alone("time/step") - alone("time/update"))
-        threads, ranks = measure(1, 12, latency, threads=2), measure(2, 12, latency)
-        apart = measure(2, 24, latency, "rollout.workers=1")
+        threads, ranks = measure(1, *run, threads=2), measure(2, *run)
         report(
             latency=share,
             sample=alone("time/sample"),
@@ -54,6 +53,10 @@ def overlap():
             two_ranks=ranks("time/step"),
             speed_up=min(threads("time/step"), ranks("time/step")) / apart("time/step"),
         )
+
+
+def overlap_wide():
+    overlap("adapter.width=2048")
 
 
 def partial():
@@ -80,5 +83,6 @@ def partial():
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    for name in sys.argv[1:] or ["overlap", "partial"]:
-        {"overlap": overlap, "partial": partial}[name]()
+    benchmarks = {one.__name__: one for one in (overlap, overlap_wide, partial)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
