@@ -17,12 +17,16 @@ def uses_of(command: str, arguments: Sequence[str]) -> Collection[str]:
         "predict": ["adapter", "data"] if "data" in given else ["adapter"],
         "record": ["env", "adapter"] if given & {"run", "adapter"} else ["env"],
         "export": ["adapter"],
+        "serve": ["adapter"],
+        "check-data": ["data"],
     }.get(command, EVERYTHING)
 
 
 def check_early(command: str, arguments: Sequence[str]) -> None:
     if command == "demo":
         Demo(arguments)
+        return
+    if command == "report":  # It reads a run's logs, and none of its settings count.
         return
     config = load_config(arguments, uses_of(command, arguments))
     if command == "train":

@@ -22,7 +22,9 @@ def to_yaml(config: Config) -> str:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
     tree = _plain(dataclasses.asdict(config)) | {"versions": {"vla_rl": __version__, **versions}}
     # These describe one invocation. Above all, a run cannot vouch for its own code.
-    for key in ("config", "run", "trust_code", "prompt", "image", "video", "state", "robot", "record"):
+    for key in ("config", "run", "trust_code", "prompt", "image", "video", "state", "robot"):
+        del tree[key]
+    for key in ("record", "serve", "port", "show"):
         del tree[key]
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 

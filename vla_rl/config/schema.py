@@ -209,8 +209,14 @@ class RecordConfig:
 
 
 @dataclass
+class ServeConfig:
+    host: str = setting("127.0.0.1", "The address to listen on.", free=True)
+
+
+@dataclass
 class LogConfig:
     samples: int = setting(8, "Rollouts written to samples.jsonl per step.", low=0, free=True)
+    images_every: int = setting(10, "Steps between samples that keep their images; 0 is never.", low=0, free=True)
     tensorboard: bool = setting(False, "Write the metrics to the run's tensorboard/ too.", free=True)
     wandb: str | None = setting(None, "A Weights & Biases project to send the metrics to.", free=True)
     profile: list[int] = setting([], "Steps to write a torch profiler trace of, into the run's profile/.", free=True)
@@ -234,6 +240,7 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     log: LogConfig = field(default_factory=LogConfig)
     record: RecordConfig = field(default_factory=RecordConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)
 
     config: str | None = setting(None, "A YAML file, or the name of a recipe.", free=True)
     reward: Any = setting(None, "A name, file.py:function or module:function; a list; or {name: weight, ...}.")
@@ -257,6 +264,8 @@ class Config:
     onednn: bool = setting(True, "On an x86 CPU, run large linear layers through oneDNN, in fp32.", free=True)
     run: str | None = setting(None, "A run's folder or one checkpoint, for any command but train.", free=True)
     trust_code: bool = setting(False, "Let a saved run import the files and modules that it names.", free=True)
+    show: int = setting(0, "For check-data: how many rows to print as they were understood.", low=0, free=True)
+    port: int = setting(8000, "For serve. 0 takes any free one.", low=0, high=65535, free=True)
     prompt: str | None = setting(None, "For predict: the text of one input.", free=True)
     image: list[str] = setting([], "For predict: an image file, or a list of them.", free=True)
     video: list[str] = setting([], "For predict: a video file, or a list of them.", free=True)

@@ -48,6 +48,14 @@ class DataBackend(ABC):
     def check_demonstrations(self) -> None:  # noqa: B027
         """Called before SFT loads a model: the place to refuse a task that has nothing to train on."""
 
+    @classmethod
+    def survey(cls, config: Any, show: int, fault: Callable[[str], None]) -> dict[str, Any]:
+        """For check-data: a summary of all that `config` selects, with the first `show` rows as they were understood.
+
+        It calls `fault` with a message for each bad row, and goes on.
+        """
+        raise NotImplementedError
+
     def fingerprint(self) -> str:
         """Changes when the training tasks do. A run refuses to continue on other data."""
         tasks = self.training()

@@ -1,0 +1,38 @@
+"""`check-data`: read all of a dataset as training would, name every fault, and summarise the rest."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vla_rl.commands import assembly
+from vla_rl.config.commands import uses_of
+from vla_rl.config.loading import load_config
+from vla_rl.errors import UserError
+from vla_rl.parallel.world import World
+from vla_rl.plugins import load_plugin
+
+log = logging.getLogger(__name__)
+
+FAULTS_IN_RESULT = 100
+"""All are logged as they are found."""
+
+
+def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
+    if world.size > 1:
+        raise UserError("check-data runs in one process. Start it without torchrun.")
+    assembly.refuse_output(arguments)
+    config = load_config(arguments, uses_of("check-data", arguments))
+    if not config.data.name:
+        raise UserError("check-data needs data.path= or data=.")
+    count, first = 0, []
+
+    def fault(message: str) -> None:
+        nonlocal count
+        count += 1
+        first.extend([message] if count <= FAULTS_IN_RESULT else [])
+        log.warning("%s", message)
+
+    summary = load_plugin("data", config.data.name).survey(config.data, config.show, fault)
+    yield summary | {"faults": count, "first_faults": first}
+    if count:
+        raise UserError(f"The data has {count:,} fault{'s' * (count > 1)}, listed above. The first: {first[0]}")

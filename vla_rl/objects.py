@@ -1,0 +1,36 @@
+"""Classes, functions and rows that the Python API was handed. Settings hold a name that stands for each."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from vla_rl.errors import UserError
+
+PLACE = "<python>:"
+_lent: dict[str, Any] = {}
+
+
+def is_object(name: str | None) -> bool:
+    """No other process can load such a name."""
+    return bool(name and name.startswith(PLACE))
+
+
+def lookup(name: str) -> Any:
+    if name not in _lent:
+        raise UserError(
+            f"{name.removeprefix(PLACE)} was given as a Python object, which a run does not save. "
+            "Pass it again, or put it in a file and name that."
+        )
+    return _lent[name]
+
+
+@contextmanager
+def lending(objects: Mapping[str, Any]) -> Iterator[None]:
+    """Inside, `lookup` finds these, by names that start with `PLACE`."""
+    before = dict(_lent)
+    _lent.update(objects)
+    try:
+        yield
+    finally:
+        _lent.clear()
+        _lent.update(before)

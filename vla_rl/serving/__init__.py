@@ -1,0 +1,1 @@
+"""A robot policy behind openpi's websocket protocol."""
