@@ -4,6 +4,8 @@ The names in `__all__` are the public API. Everything else is internal and may c
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import Any
 
 __version__ = "0.1.0"
@@ -22,10 +24,12 @@ _HOMES = {
     "ModelAdapter": "adapters.base",
     "Observation": "records",
     "Pass": "records",
+    "Predictor": "api.predictor",
     "Qwen25VLAdapter": "adapters.qwen2_5_vl",
     "Recording": "records",
     "Reply": "records",
     "Robot": "records",
+    "Run": "api.run",
     "Sampling": "records",
     "Scores": "records",
     "Task": "records",
@@ -35,12 +39,27 @@ _HOMES = {
     "UserError": "errors",
     "VLMAdapter": "adapters.vlm",
     "Video": "records",
-    "check_adapter": "commands.check_adapter",
+    "check_adapter": "api.functions",
+    "load_policy": "api.functions",
+    "train": "api.functions",
+    "validate": "api.functions",
 }
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'vla_rl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vla_rl.{_HOMES[name]}"), name)
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'vla_rl' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"vla_rl.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing train.py, which is there for `python -m`, must not hide the function of that name.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*__all__, "__version__"]
+
+
+sys.modules[__name__].__class__ = _Package

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ from vla_rl.config.commands import check_early
 from vla_rl.config.layers import read_arguments, recipes, text_of
 from vla_rl.config.schema import Config
 from vla_rl.errors import Interrupted, UserError, unknown
+from vla_rl.logs import log_to_stderr
 from vla_rl.plain import to_json
 from vla_rl.plugins import anchored, load_settings
 
@@ -74,11 +74,7 @@ def _run(command: str, settings: Sequence[str]) -> int:
     from vla_rl.parallel.world import OtherRankFailed, World
 
     world, results = World(), sys.stdout
-    logger = logging.getLogger("vla_rl")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO if world.is_main else logging.WARNING)
-    # transformers imports torchao wherever it is installed, and torch then warns of torchao's own code.
-    logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
+    log_to_stderr(world.is_main)
     try:
         # Whatever a user's reward or adapter prints must not mix with the results.
         with contextlib.redirect_stdout(sys.stderr):
@@ -102,10 +98,6 @@ def _run(command: str, settings: Sequence[str]) -> int:
         raise
     world.close()
     return 0
-
-
-def _is_not_about_torchao(record: logging.LogRecord) -> bool:
-    return "register_constant" not in record.getMessage()
 
 
 def _abandon(code: int) -> None:

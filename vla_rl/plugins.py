@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from vla_rl.errors import UserError, describe, unknown
+from vla_rl.objects import is_object, lookup
 from vla_rl.seeds import derive_seed
 
 BUILT_IN: dict[str, dict[str, str]] = {
@@ -102,6 +103,8 @@ def target_of(kind: str, name: str) -> str:
 
 
 def load_target(kind: str, name: str) -> Any:
+    if is_object(name):
+        return lookup(name)
     place, _, attribute = target_of(kind, name).rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise UserError(f"{kind}={name}: there is no file {place}. Check the path.")

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vla_rl.adapters.base import ModelAdapter
 from vla_rl.commands import assembly
 from vla_rl.config.commands import uses_of
 from vla_rl.config.schema import Config
 from vla_rl.data_backends.conversation import Conversation
 from vla_rl.data_backends.prompts import PromptConfig
-from vla_rl.errors import UserError, blaming
+from vla_rl.errors import UserError, blaming, one_line
+from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.world import World
 from vla_rl.plain import plain
-from vla_rl.records import Robot, Task
+from vla_rl.records import Observation, Robot, Task
 from vla_rl.rollout.validation import validation_sampling
 from vla_rl.seeds import derive_seed
 
@@ -34,11 +34,41 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
         tasks, robots = _inputs(config, "data" in uses)
         adapter = assembly.make_adapter(config, world)
     policy = assembly.load_policy(config, adapter, world, robots)
+    yield from predict(config, policy, tasks)
+
+
+def predict(config: Config, policy: Policy, tasks: Sequence[Task], first: int = 0) -> Iterator[dict[str, Any]]:
+    """A task's noise follows from its place, counted from `first`."""
+
+    def outputs(indices: Sequence[int], model: nn.Module) -> dict[int, dict[str, Any]]:
+        prompts = []
+        for task in map(tasks.__getitem__, indices):
+            with blaming(task.name):
+                prompts.append(policy.adapter.encode(task.observation))
+        seeds = [derive_seed(config.seed, "predict", first + index) for index in indices]
+        sampling = replace(validation_sampling(config), seeds=seeds)
+        results = policy.adapter.predict(model, prompts, sampling) if prompts else []
+        return dict(zip(indices, plain(results), strict=True))
+
+    world = policy.world
     size = config.rollout.batch * world.size
     for start in range(0, len(tasks), size):
-        mine = world.share(range(len(tasks))[start : start + size])
-        done = world.gather(policy.infer(partial(_predict, config, adapter, tasks, mine)))
+        done = world.gather(policy.infer(partial(outputs, world.share(range(len(tasks))[start : start + size]))))
         yield from (result for _, result in sorted(pair for part in done for pair in part.items()))
+
+
+def observation_of(
+    prompt: Any, images: Sequence[Any] = (), videos: Sequence[Any] = (), state: Any = None, robot: str | None = None
+) -> Observation:
+    """One input, read as a row of a file would be. A robot's needs no text."""
+    try:
+        state = None if state is None else np.array(state, np.float32)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the state must be a vector of numbers: {one_line(error)}") from error
+    if state is not None and not (prompt or images or videos):
+        return Observation.ask("", state=state, robot=robot)
+    seen = Conversation.parse(prompt, images, videos, Path()).load(PromptConfig.video_fps, PromptConfig.video_frames)
+    return replace(seen, state=state, robot=robot)
 
 
 def _inputs(config: Config, reads_data: bool) -> tuple[Sequence[Task], Sequence[Robot]]:
@@ -46,10 +76,8 @@ def _inputs(config: Config, reads_data: bool) -> tuple[Sequence[Task], Sequence[
         if reads_data:
             raise UserError("Give prompt= or data.path=, not both.")
         with blaming("prompt="):
-            conversation = Conversation.parse(config.prompt, config.image, config.video, Path())
-            seen = conversation.load(PromptConfig.video_fps, PromptConfig.video_frames)
-        state = None if config.state is None else np.array(config.state, np.float32)
-        return [Task("prompt=", replace(seen, state=state, robot=config.robot))], ()
+            seen = observation_of(config.prompt, config.image, config.video, config.state, config.robot)
+        return [Task("prompt=", seen)], ()
     extras = config.image or config.video or config.state or config.robot
     if extras or not (reads_data or getattr(config.data, "path", None)):
         raise UserError("predict needs prompt=, with any image=, video= or state=, or data.path=.")
@@ -57,15 +85,3 @@ def _inputs(config: Config, reads_data: bool) -> tuple[Sequence[Task], Sequence[
     data = assembly.make_data(config)
     # A file is predicted whole. A generated task has no end, so its held-out items stand for it.
     return assembly.limited(config, data, data.held_out()) or data.training(), data.robots()
-
-
-def _predict(
-    config: Config, adapter: ModelAdapter, tasks: Sequence[Task], indices: Sequence[int], model: nn.Module
-) -> dict[int, dict[str, Any]]:
-    prompts = []
-    for index in indices:
-        task = tasks[index]
-        with blaming(task.name):
-            prompts.append(adapter.encode(task.observation))
-    sampling = replace(validation_sampling(config), seeds=[derive_seed(config.seed, "predict", i) for i in indices])
-    return dict(zip(indices, plain(adapter.predict(model, prompts, sampling)) if prompts else [], strict=True))

@@ -12,6 +12,7 @@ from vla_rl.config.saved import changed_settings
 from vla_rl.config.schema import EVERYTHING, PLUGINS, PRESETS, Config
 from vla_rl.config.typed import apply_layer
 from vla_rl.errors import UserError
+from vla_rl.objects import is_object
 from vla_rl.plugins import BUILT_IN, anchored, load_settings
 
 
@@ -62,7 +63,7 @@ def _backend_for(place: str, adapter: Any) -> str:
     path = Path(place).expanduser()
     if (path / "meta" / "info.json").exists():
         return "lerobot"
-    return "prompts" if path.is_file() or not adapter else adapter.reads
+    return "prompts" if path.is_file() or is_object(place) or not adapter else adapter.reads
 
 
 def _plugin_class(kind: str, layer: Layer) -> Any:

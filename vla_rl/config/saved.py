@@ -7,12 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from vla_rl import __version__
 from vla_rl.config.layers import Layer, read_yaml
 from vla_rl.config.schema import Config
 from vla_rl.config.typed import settings
+from vla_rl.config.yaml_text import written
 from vla_rl.errors import UserError
 
 CONFIG_FILE = "config.yaml"
@@ -26,7 +25,7 @@ def to_yaml(config: Config) -> str:
         del tree[key]
     for key in ("record", "serve", "port", "show"):
         del tree[key]
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return written(tree)
 
 
 def read_saved(key: str, folder: str | Path) -> Layer:

@@ -39,7 +39,7 @@ def settings(section: Any, prefix: str = "") -> Iterator[Setting]:
 def apply_layer(defaults: Config, layer: Layer) -> Config:
     known = {setting.key: setting for setting in settings(defaults)}
     tree = OmegaConf.structured(defaults)
-    for key, (value, text) in layer.items():
+    for key, (value, text, parts) in layer.items():
         setting = _find(known, key)
         if key == setting.key and setting.type in (str, str | None):
             if text is None and isinstance(value, list | dict):
@@ -48,6 +48,10 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
         elif setting.type in (list[str], list[str] | None) and not isinstance(value, list):
             unset: list[str] | None = [] if setting.type == list[str] else None
             value = unset if text_of(layer, key) is None else [text_of(layer, key)]
+        elif setting.type in (list[str], list[str] | None, dict[str, str]) and parts:
+            value = parts
+        elif setting.type in (int, int | None) and isinstance(value, float) and value.is_integer():
+            value = int(value)  # steps: 1e4
         try:
             if setting.type in (bool, bool | None) and value not in (True, False, None):
                 raise ValueError

@@ -10,6 +10,7 @@ from vla_rl.config.schema import EnvConfig
 from vla_rl.envs.seats import Call, Outcome, Seats
 from vla_rl.envs.worker import Worker
 from vla_rl.errors import UserError
+from vla_rl.objects import is_object
 from vla_rl.plugins import load_plugin
 from vla_rl.records import Robot
 
@@ -20,6 +21,8 @@ class EnvPool:
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
         count = _default_workers(config) if config.workers is None else config.workers
+        if count and is_object(config.name):
+            raise UserError("Workers cannot see an env that is in no module. Move it to one, or set env.workers=0.")
         self._here = Seats(config)
         self._workers = [Worker(config) for _ in range(count)]
         self.seconds = 0.0
@@ -53,7 +56,8 @@ class EnvPool:
 
 
 def _default_workers(config: EnvConfig) -> int:
-    return 0 if load_plugin("env", config.name or "").in_process else cores_per_rank(MAX_DEFAULT_WORKERS)
+    here = is_object(config.name) or load_plugin("env", config.name or "").in_process
+    return 0 if here else cores_per_rank(MAX_DEFAULT_WORKERS)
 
 
 def _close(parts: Sequence[Seats | Worker]) -> None:

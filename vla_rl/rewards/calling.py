@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from vla_rl.children import cores_per_rank
 from vla_rl.errors import UserError
+from vla_rl.objects import is_object
 from vla_rl.records import Episode, Group, Observation
 from vla_rl.rewards import running
 from vla_rl.rewards.functions import Function, Job, Result, Setup, ground_truth
@@ -59,7 +60,7 @@ class Rewards:
             one
             for one in self._functions
             if (one.per_sample if settings.workers is None else settings.workers)
-            and not (one.is_async or getattr(one.call, "in_process", False))
+            and not (one.is_async or is_object(one.name) or getattr(one.call, "in_process", False))
         ]
         count = settings.workers or cores_per_rank(MAX_DEFAULT_WORKERS)
         self._workers = running.Workers(count, self._remote, settings.timeout)

@@ -32,11 +32,23 @@ def _loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
+def _await(awaitable: Any) -> Any:
+    """A notebook's cell runs inside a loop already, and a thread can run only one."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_loop().run_until_complete, awaitable).result()
+    return _loop().run_until_complete(awaitable)
+
+
 def run(function: Function, job: Job) -> Result:
     result, returned = Result(), None
     with function.guarded(job, result):
         returned = function.begin(job, result)
-        returned = _loop().run_until_complete(returned) if inspect.isawaitable(returned) else returned
+        returned = _await(returned) if inspect.isawaitable(returned) else returned
     return function.finish(job, result, returned)
 
 
@@ -66,12 +78,12 @@ def run_together(calls: Sequence[tuple[Function, Job]], seconds: float, most: in
         # A function that blocks keeps the loop from ending it.
         with suppress(_Hung), _time_limit(seconds * (math.ceil(len(calls) / most) + 1)):
             for task in tasks:
-                _loop().run_until_complete(task)
+                _await(task)
     finally:
         for task in tasks:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # The first one is raised. asyncio would print the others.
-        _loop().run_until_complete(asyncio.sleep(0))
+        _await(asyncio.sleep(0))
     return results
 
 

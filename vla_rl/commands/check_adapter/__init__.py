@@ -1,6 +1,5 @@
 """`check-adapter`: five checks that an adapter gives the gradient that it should."""
 
-import inspect
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from vla_rl.commands import assembly
 from vla_rl.commands.check_adapter import learning, ranks, scoring
 from vla_rl.commands.check_adapter.trial import Fault, Subject
 from vla_rl.errors import UserError, describe, unknown
+from vla_rl.objects import PLACE
 from vla_rl.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -26,29 +26,24 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     if world.size > 1:
         raise UserError("check-adapter starts its own ranks. Start it without torchrun.")
     assembly.refuse_output(arguments)
-    results = _results(Subject(arguments, world), list(CHECKS))
-    yield {"passed": not (failures := _failures(results)), "checks": results}
+    results = check(arguments, world)
+    yield {"passed": not (failures := failures_in(results)), "checks": results}
     if failures:
         raise UserError(failures)
 
 
-def check_adapter(adapter: str | type, *settings: str, only: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-    """Run the checks, or `only` some, and return their figures. Raises AssertionError with what is probably wrong.
-
-    `adapter` is a name as for `adapter=`, or a class at the top of a file. `settings` are `key=value`.
-    """
-    for name in only:
+def check(arguments: Sequence[str], world: World, only: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+    """Each check's verdict and figures."""
+    names = only or list(CHECKS)
+    for name in names:
         if name not in CHECKS:
             raise unknown("check", name, CHECKS)
-    if isinstance(adapter, type):
-        adapter = f"{inspect.getfile(adapter)}:{adapter.__qualname__}"
-    results = _results(Subject([f"adapter={adapter}", *map(str, settings)], World(1)), only or list(CHECKS))
-    if failures := _failures(results):
-        raise AssertionError(failures)
-    return results
-
-
-def _results(subject: Subject, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    if "ranks" in names and any(PLACE in argument for argument in arguments):
+        raise UserError(
+            "The check 'ranks' starts processes, which cannot see objects of this one. Put the adapter and its data "
+            f"in files, or pass only={[name for name in names if name != 'ranks']}."
+        )
+    subject = Subject(arguments, world)
     results: dict[str, dict[str, Any]] = {}
     for name in names:
         try:
@@ -64,6 +59,6 @@ def _results(subject: Subject, names: Sequence[str]) -> dict[str, dict[str, Any]
     return results
 
 
-def _failures(results: dict[str, dict[str, Any]]) -> str:
+def failures_in(results: dict[str, dict[str, Any]]) -> str:
     failed = [f"[{name}] {result['problem']}" for name, result in results.items() if not result["passed"]]
     return " ".join([f"{len(failed)} of {len(results)} checks failed.", *failed]) if failed else ""

@@ -1,0 +1,35 @@
+"""For editors and type checkers, which cannot follow the lazy imports."""
+
+from vla_rl.adapters.base import ModelAdapter as ModelAdapter
+from vla_rl.adapters.causal_lm import CausalLMAdapter as CausalLMAdapter
+from vla_rl.adapters.diffusion_lm import DiffusionLMAdapter as DiffusionLMAdapter
+from vla_rl.adapters.qwen2_5_vl import Qwen25VLAdapter as Qwen25VLAdapter
+from vla_rl.adapters.vlm import VLMAdapter as VLMAdapter
+from vla_rl.api.functions import check_adapter as check_adapter
+from vla_rl.api.functions import load_policy as load_policy
+from vla_rl.api.functions import train as train
+from vla_rl.api.functions import validate as validate
+from vla_rl.api.predictor import Predictor as Predictor
+from vla_rl.api.run import Run as Run
+from vla_rl.config.schema import AdapterConfig as AdapterConfig
+from vla_rl.config.schema import DataConfig as DataConfig
+from vla_rl.config.schema import EnvConfig as EnvConfig
+from vla_rl.data_backends.base import DataBackend as DataBackend
+from vla_rl.envs.base import Env as Env
+from vla_rl.envs.base import Transition as Transition
+from vla_rl.errors import UserError as UserError
+from vla_rl.records import Decision as Decision
+from vla_rl.records import Group as Group
+from vla_rl.records import Observation as Observation
+from vla_rl.records import Pass as Pass
+from vla_rl.records import Recording as Recording
+from vla_rl.records import Reply as Reply
+from vla_rl.records import Robot as Robot
+from vla_rl.records import Sampling as Sampling
+from vla_rl.records import Scores as Scores
+from vla_rl.records import Task as Task
+from vla_rl.records import ToolCall as ToolCall
+from vla_rl.records import Trace as Trace
+from vla_rl.records import Video as Video
+
+__version__: str

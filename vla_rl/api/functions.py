@@ -1,0 +1,87 @@
+"""`train`, `validate`, `load_policy` and `check_adapter`.
+
+Each takes the command's settings, as `"key=value"` or by keyword, and raises `UserError` for a mistake.
+"""
+
+import atexit
+import functools
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from vla_rl.api.arguments import Arguments
+from vla_rl.api.predictor import Predictor
+from vla_rl.api.run import Run
+from vla_rl.commands import assembly
+from vla_rl.commands import check_adapter as check_command
+from vla_rl.commands import train as train_command
+from vla_rl.commands import validate as validate_command
+from vla_rl.logs import log_to_stderr
+from vla_rl.objects import lending
+from vla_rl.parallel.world import World
+from vla_rl.plain import plain
+
+Place = str | os.PathLike[str] | None
+
+
+def train(*settings: str, **keywords: Any) -> Run:
+    """Start a run, or continue it. Under torchrun, every rank calls this.
+
+    `adapter`, `env` and `data` may be classes; `reward` a function, a list of them or a dict of weights; `data` and
+    `val_data` a path or a dataset. A section is a dict, such as `optim={"lr": 1e-5}`.
+    """
+    arguments, world = Arguments(settings, keywords), _world()
+    with lending(arguments.objects):
+        (summary,) = world.gather(train_command.run(arguments, world))[0]
+    run = Run(summary["run"])
+    run.objects = arguments.objects
+    return run
+
+
+def validate(run: Place = None, *settings: str, **keywords: Any) -> dict[str, Any]:
+    """Held-out scores of a run or a checkpoint, or with `adapter=` of an untrained model."""
+    arguments = _about(run, settings, keywords)
+    with lending(arguments.objects):
+        return plain(validate_command.run(arguments, _world())[0])
+
+
+def load_policy(run: Place = None, *settings: str, **keywords: Any) -> Predictor:
+    """The policy of a run or a checkpoint, or with `adapter=` of a model or an export, whole in this process."""
+    arguments, world = _about(run, settings, keywords), World(1)
+    with lending(arguments.objects):
+        config = assembly.configure(arguments, world, ["adapter"])
+        return Predictor(config, assembly.load_policy(config, assembly.make_adapter(config, world), world))
+
+
+def check_adapter(
+    adapter: str | type, *settings: str, only: Sequence[str] = (), **keywords: Any
+) -> dict[str, dict[str, Any]]:
+    """Run the checks, or `only` some, and return their figures. Raises AssertionError with what is probably wrong.
+
+    The check `ranks` starts processes, so it needs the class at the top of a file.
+    """
+    if isinstance(adapter, type) and "." not in adapter.__qualname__:
+        file = getattr(inspect.getmodule(adapter), "__file__", "")
+        adapter = f"{file}:{adapter.__name__}" if file and os.path.isfile(file) else adapter
+    arguments = Arguments(list(map(str, settings)), {"adapter": adapter, **keywords})
+    with lending(arguments.objects):
+        results = check_command.check(arguments, World(1), only)
+    if failures := check_command.failures_in(results):
+        raise AssertionError(failures)
+    return results
+
+
+def _about(run: Place, settings: Sequence[str], keywords: dict[str, Any]) -> Arguments:
+    if isinstance(run, str) and "=" in run and not os.path.exists(run):
+        return Arguments([run, *settings], keywords)
+    return Arguments(settings, keywords if run is None else {"run": run, **keywords})
+
+
+@functools.cache
+def _world() -> World:
+    """Ranks meet once, however many calls a script makes."""
+    world = World()
+    atexit.register(world.close)
+    log_to_stderr(world.is_main, replace=False)
+    return world

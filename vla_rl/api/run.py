@@ -1,0 +1,40 @@
+"""A run's folder, as `train` returns it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from vla_rl.config.saved import read_saved
+from vla_rl.trainers.run_folder import RunFolder
+
+
+class Run:
+    """A path that can read its own logs. `Run(folder)` opens an earlier one."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        read_saved("run", self.path)
+        self.objects: dict[str, Any] | None = None
+        """Internal: what `train` was handed. A run that has them is this process's own, so its code is trusted."""
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One per step."""
+        return RunFolder(self.path).read("metrics")
+
+    @property
+    def validation(self) -> list[dict[str, Any]]:
+        return RunFolder(self.path).read("validation")
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        return RunFolder(self.path).read("samples")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"

@@ -1,0 +1,138 @@
+"""YAML as people write it. Each value is read twice: for what it means, and for how it was spelled."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import charset_normalizer
+import yaml
+
+from vla_rl.errors import UserError, one_line
+
+MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 100_000, 32
+SAVED_MARK = "\nversions:\n  vla_rl:"
+"""A run's own config.yaml has it."""
+PLACES = r"\w*path|root|model|output|init|run|reward|adapter|data|env"
+"""Keys whose values may be files."""
+_QUOTED_PLACE = re.compile(rf'''(?<!\w)((?:{PLACES}|name)"?:[ \t]+)"([^"\n]*\\[^"\n]*)"''')
+_TAG = "tag:yaml.org,2002:"
+
+
+class Value(NamedTuple):
+    """A value as YAML reads it, and as it was typed: a text setting takes `007` or `no` as they stand."""
+
+    parsed: Any
+    text: str | None = None
+    parts: Any = None
+    """A list or map in the shape of `parsed`, with each scalar as it was typed."""
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 1e-6 as text, 010 as 8, 1:30 as 90 and 2024-01-01 as a date. This one does none of it."""
+
+    def construct_number(self, node: Any) -> Any:
+        if ":" in node.value or re.fullmatch(r"[-+]?0\d+", node.value):
+            return node.value
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        """Only double quotes bring every kind of line break back as it was."""
+        return self.represent_scalar(f"{_TAG}str", text, None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(f"{_TAG}float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), [*"-+0123456789."])
+for _kind in ("int", "float"):
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_number)
+for _kind in ("timestamp", "value"):
+    _Loader.add_constructor(_TAG + _kind, lambda _, node: str(node.value))
+
+
+def written(tree: dict[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_argument(text: str) -> Value:
+    """What is no YAML is free text, such as a prompt. A setting of another type refuses it by name."""
+    try:
+        return _value(_compose(text))._replace(text=text)
+    except (yaml.YAMLError, ValueError):
+        return Value(text, text)
+
+
+def read_file(path: Path) -> list[tuple[str, Value]]:
+    """The keys at its top, in order. A section that is written twice comes twice."""
+    try:
+        with path.open("rb") as file:
+            text = _decoded(file.read(MOST_BYTES + 1))
+        is_typed = SAVED_MARK not in text
+        root = _compose(_QUOTED_PLACE.sub(_unescaped, text) if is_typed else text)
+        if root is None or root.tag == f"{_TAG}null":
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise ValueError("it must hold lines of 'key: value'.")
+        _Loader("").flatten_mapping(root)
+        if is_typed:
+            _turn_slashes(root, "")
+        return [(str(key.value), _value(node)) for key, node in root.value]
+    except (OSError, yaml.YAMLError, ValueError) as error:
+        cause = one_line(error).replace(' in "<unicode string>",', " at")
+        hint = " For a backslash, use single quotes." * ("escape" in cause) + " Indent with spaces." * (
+            "'\\t'" in cause
+        )
+        raise UserError(f"Cannot read the settings in {path}: {cause}{hint}") from error
+
+
+def _decoded(content: bytes) -> str:
+    if len(content) > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES:,} bytes.")
+    return str(charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"]).best())
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    """In double quotes, `data\\train.jsonl` would hold a tab. A path that JSON has escaped is left as it is."""
+    key, path = match.groups()
+    is_escaped = not re.search(r"\\", re.sub(r"\\\\|\\/|\\u[0-9a-fA-F]{4}", "", path))
+    return match[0] if is_escaped else key + '"' + path.replace("\\", "\\\\") + '"'
+
+
+def _turn_slashes(node: yaml.Node, key: str) -> None:
+    """Forward slashes work everywhere."""
+    if isinstance(node, yaml.MappingNode):
+        for name, inner in node.value:
+            _turn_slashes(name, key if key == "reward" else "")
+            _turn_slashes(inner, key if name.value == "name" else str(name.value))
+    elif isinstance(node, yaml.SequenceNode):
+        for inner in node.value:
+            _turn_slashes(inner, key)
+    elif re.fullmatch(PLACES, key.removesuffix(".name").rpartition(".")[2]) and not os.path.exists(node.value):
+        node.value = node.value.replace("\\", "/")
+
+
+def _compose(text: str) -> Any:
+    """Aliases count as often as they are used, so that a few lines cannot stand for millions of values."""
+    too_deep = ValueError(f"its values are nested more than {DEEPEST} deep.")
+    try:
+        root = yaml.compose(text, _Loader)
+    except RecursionError:
+        raise too_deep from None
+    level, count = [root], 0
+    for _ in range(DEEPEST + 1):
+        parents = [node for node in level if isinstance(node, yaml.CollectionNode)]
+        if (count := count + sum(len(node.value) for node in parents)) > MOST_VALUES:
+            raise ValueError(f"it holds more than {MOST_VALUES:,} values.")
+        items = [item for node in parents for item in node.value]
+        if not (level := [inner for item in items for inner in (item if isinstance(item, tuple) else [item])]):
+            return root
+    raise too_deep
+
+
+def _value(node: Any) -> Value:
+    if node is None:
+        return Value(None)
+    parsed, typed = _Loader("").construct_document(node), yaml.BaseLoader("").construct_document(node)
+    return Value(parsed, typed) if isinstance(typed, str) else Value(parsed, None, typed)
