@@ -13,8 +13,8 @@ from vla_rl.config import reference
 from vla_rl.config.commands import check_early
 from vla_rl.config.layers import read_arguments, recipes, text_of
 from vla_rl.config.schema import Config
+from vla_rl.console import log_to_stderr
 from vla_rl.errors import Interrupted, UserError, unknown
-from vla_rl.logs import log_to_stderr
 from vla_rl.plain import to_json
 from vla_rl.plugins import anchored, load_settings
 

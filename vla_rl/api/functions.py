@@ -17,7 +17,7 @@ from vla_rl.commands import assembly
 from vla_rl.commands import check_adapter as check_command
 from vla_rl.commands import train as train_command
 from vla_rl.commands import validate as validate_command
-from vla_rl.logs import log_to_stderr
+from vla_rl.console import log_to_stderr
 from vla_rl.objects import lending
 from vla_rl.parallel.world import World
 from vla_rl.plain import plain

@@ -1,0 +1,49 @@
+"""tests/released/ holds runs and settings as each release wrote them. Never edit it."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.releases import QUESTIONS, RELEASED, continued, keys, predicted
+from tests.support.runs import command
+
+
+@pytest.fixture(params=["0.1.0"])
+def release(request, tmp_path):
+    return shutil.copytree(RELEASED / request.param, tmp_path / "moved")
+
+
+def expected(release, name):
+    return json.loads((release / "expected.json").read_text())[name]
+
+
+def test_a_release_s_commands_and_keys_remain(release):
+    assert set((release / "keys.txt").read_text().splitlines()) - keys() == set()
+
+
+def test_a_released_language_model_answers_as_it_did_and_exports(release):
+    answer = expected(release, "text")["predicted"]
+    assert (
+        predicted(release, "text") == answer != predicted(release, "text", "adapter=causal_lm", "adapter.model=llama")
+    )
+    command("export", f"run={release}/text", f"adapter.model={release}/llama", f"output={release}/export")
+    assert predicted(release, "text", "adapter=causal_lm", "adapter.model=export") == answer
+
+
+@pytest.mark.parametrize("source", [[], ["adapter=flow", "adapter.model=flow/model"]])
+def test_a_released_robot_and_its_export_act_as_they_did(release, source):
+    actions = expected(release, "flow")["predicted"]["actions"]
+    np.testing.assert_allclose(predicted(release, "flow", *source)["actions"], actions, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_released_run_continues_as_it_would_have(release, name):
+    figures = expected(release, name)["continued"]
+    assert all(figures) and continued(release, name) == pytest.approx(figures, rel=1e-2, abs=1e-5)
+
+
+def test_a_released_run_gets_a_report(release):
+    command("report", f"run={release}/flow")
+    assert "<svg" in (release / "flow/report.html").read_text()
