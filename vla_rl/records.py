@@ -180,6 +180,13 @@ class Task:
     traces: list[Trace] = field(default_factory=list)
     """If the tasks have these, GRPO learns from them and samples nothing."""
 
+    @property
+    def opening(self) -> Observation:
+        """What the policy sees first, also where only the recorded turns hold it."""
+        seen = self.observation
+        recorded = self.demonstrations or (self.traces[0].turns if self.traces else ())
+        return seen if seen.messages or seen.images or not recorded else recorded[0][0]
+
 
 class Recording(NamedTuple):
     """The numbers of one recorded episode."""
@@ -316,6 +323,8 @@ class Group:
     episodes: list[Episode]
     figures: list[tuple[str, float]] = field(default_factory=list)
     """Metrics that reward functions logged."""
+    thumbnails: list[bytes] = field(default_factory=list)
+    """JPEG files of the task's images, in the steps that keep them."""
 
     @property
     def decisions(self) -> list[Decision]:
@@ -323,8 +332,10 @@ class Group:
 
     def portable(self) -> Group:
         """What another rank needs to learn from it and log it. A task's columns and notes may be any object."""
-        task = Task(self.task.name, Observation.ask(self.task.observation.text), label=self.task.label)
-        return Group(task, self.draw, [replace(episode, notes=plain(episode.notes)) for episode in self.episodes])
+        seen = self.task.opening
+        task = Task(self.task.name, Observation.ask(seen.text, state=plain(seen.state)), label=self.task.label)
+        episodes = [replace(episode, notes=plain(episode.notes)) for episode in self.episodes]
+        return Group(task, self.draw, episodes, thumbnails=self.thumbnails)
 
     @property
     def scored(self) -> list[float]:

@@ -12,6 +12,7 @@ from vla_rl.records import Batch, Decision, Group, Sampling, Task
 from vla_rl.rollout import recorded
 from vla_rl.rollout.collector import Collector
 from vla_rl.rollout.stream import TaskStream
+from vla_rl.rollout.thumbnails import add_thumbnails
 from vla_rl.tally import Tally
 
 MAX_SKIPPED_IN_A_STEP = 200
@@ -124,6 +125,7 @@ class Local(Source):
         groups = sorted((group for group in mine if group.draw in kept), key=lambda group: group.draw)
         if self.config.rollout.has_ages:
             _count_ages(groups, step, tally)
+        add_thumbnails(self.config, step, groups)
         return Batch(groups, sorted(kept), spare, self.is_recorded, self.stale)
 
     def weights_changed(self, step: int, tally: Tally) -> None:

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from vla_rl.errors import UserError, commonest
+from vla_rl.symptoms import FOR_A_GAP, FOR_ALL_ALIKE, FOR_ALL_WRONG, FOR_UNSCORED, GAP_MEANS, LARGE_GAP
 
 log = logging.getLogger(__name__)
 
 FLAT_STEPS = 10
 UNSCORED_STEPS = 5
 FAILING_STEPS = 3
-# A larger logprob_gap than rounding explains, by the compute type.
-LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 2.0}
 
 
 class Health:
@@ -22,7 +21,7 @@ class Health:
 
     def __init__(self, speaks: bool, dtype: torch.dtype, steps: int) -> None:
         self._patience = max(1, min(FAILING_STEPS, steps))
-        self._speaks, self._large_gap = speaks, LARGE_GAP[dtype]
+        self._speaks, self._large_gap = speaks, LARGE_GAP["bf16" if dtype == torch.bfloat16 else "fp32"]
         self._flat = self._unscored = self._failing = 0
 
     def check(self, metrics: dict[str, Any], failures: Sequence[str]) -> None:
@@ -35,22 +34,16 @@ class Health:
         self._flat = self._flat + 1 if metrics.get("flat_share") == 1 else 0
         self._unscored = self._unscored + 1 if metrics.get("unscored_share") == 1 else 0
         if self._unscored >= UNSCORED_STEPS:
-            raise UserError(
-                f"No sample got a reward in {self._unscored} steps in a row. Check why the reward returns None."
-            )
+            raise UserError(f"No sample got a reward in {self._unscored} steps in a row. {FOR_UNSCORED}")
         is_fresh = not metrics.get("age/max")  # Older weights drew other log-probs, and the loss corrects for that.
         if self._speaks and is_fresh and (gap := metrics["logprob_gap"] or 0) > self._large_gap:
             self._large_gap = 2 * gap
-            log.warning(
-                "Step %d: logprob_gap is %.3g. The model scores its samples differently from how it drew them, so the "
-                "gradient is off. Check that the adapter's sample and forward compute the same distribution.",
-                metrics["step"],
-                gap,
-            )
+            log.warning("Step %d: logprob_gap is %.3g. %s %s", metrics["step"], gap, GAP_MEANS, FOR_A_GAP)
         if self._speaks and self._flat and self._flat % FLAT_STEPS == 0:
             log.warning(
                 "For %d steps, all samples of each group had the same reward, so nothing was learned. Read "
-                "samples.jsonl. If all are wrong, start from SFT (init=), use easier tasks or raise "
-                "rollout.max_new_tokens. If they are all alike, raise rollout.temperature or rollout.group_size.",
+                "samples.jsonl. If all are wrong, %s. If they are all alike, %s.",
                 self._flat,
+                FOR_ALL_WRONG,
+                FOR_ALL_ALIKE,
             )

@@ -13,8 +13,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from vla_rl.config.schema import Config
 from vla_rl.parallel.shards import Shard
-from vla_rl.plain import plain
-from vla_rl.records import Batch
 from vla_rl.rollout.sources import Source
 from vla_rl.tally import Tally
 from vla_rl.trainers import checkpoints
@@ -25,6 +23,7 @@ from vla_rl.trainers.learner import Learner
 from vla_rl.trainers.mfu import flop_rates
 from vla_rl.trainers.profiling import profiled
 from vla_rl.trainers.run_folder import RunFolder
+from vla_rl.trainers.samples import Sample, first_samples
 from vla_rl.trainers.saver import Saver
 from vla_rl.trainers.tracking import Tracking
 from vla_rl.trainers.utilisation import GpuMeter
@@ -78,7 +77,8 @@ class Trainer:
                 metrics, samples, failures = self.train_step()
                 if config.validation.every and self._is_due(config.validation.every):
                     metrics |= {f"val/{name}": value for name, value in self._validate().items()}
-                self._log(samples=samples, metrics=[metrics])
+                thumbnails = {name: image for sample in samples for name, image in sample.thumbnails.items()}
+                self._log(thumbnails, samples=[sample.row for sample in samples], metrics=[metrics])
                 with self.world.together():
                     health.check(metrics, failures)
                     self.saver.check()
@@ -88,7 +88,7 @@ class Trainer:
                 bar.set_postfix({k: metrics[k] for k in ("reward", "loss") if metrics[k] is not None}, refresh=False)
                 bar.update()
 
-    def train_step(self) -> tuple[dict[str, Any], list[dict[str, Any]], list[str]]:
+    def train_step(self) -> tuple[dict[str, Any], list[Sample], list[str]]:
         """Draw a batch and learn from it. Returns, over all ranks, the metrics, some samples, and why any failed."""
         tally, objective = Tally(), self.learner.objective
         self.step += 1
@@ -102,7 +102,8 @@ class Trainer:
             self.source.weights_changed(self.step, tally)
         tally.peak("peak_memory_gb", self.world.peak_memory_gb())
 
-        tallies, samples = zip(*self.world.gather((tally, self._samples(batch))), strict=True)
+        mine = first_samples(batch.groups, self.step, self.config.log.samples)
+        tallies, samples = zip(*self.world.gather((tally, mine)), strict=True)
         metrics: dict[str, Any] = {"step": self.step} | dict.fromkeys(ALWAYS_LOGGED) | Tally.merge(tallies)
         metrics["tokens_per_second"] = metrics["tokens"] / metrics["time/step"]
         metrics |= flop_rates(self.config, self.learner.policy, metrics.pop("flops"), metrics["time/step"])
@@ -113,25 +114,8 @@ class Trainer:
             metrics["kl_coefficient"] = objective.kl_coefficient
             drawn = len(batch.draws) * self.config.rollout.group_size
             objective.adapt(metrics["kl"], round(metrics["samples"]) if batch.recorded else drawn)
-        in_order = sorted((row for rows in samples for row in rows), key=lambda row: row["group"])
+        in_order = sorted((sample for some in samples for sample in some), key=lambda sample: sample.row["group"])
         return metrics, in_order[: self.config.log.samples], [reason for one in tallies for reason in one.failures]
-
-    def _samples(self, batch: Batch) -> list[dict[str, Any]]:
-        rows = []
-        pairs = [(group, episode) for group in batch.groups for episode in group.episodes]
-        for group, episode in pairs[: self.config.log.samples]:
-            actions = [decision.action for decision in episode.decisions]
-            is_answer = len(actions) == 1 and isinstance(actions[0], str)
-            rows.append(
-                episode.notes
-                | {"step": self.step, "group": group.draw, "task": group.task.name}
-                | {"prompt": group.task.observation.text}
-                | ({"completion": actions[0]} if is_answer else {"actions": actions})
-                | {"reward": episode.reward, "rewards": episode.rewards}
-                | ({"error": episode.error} if episode.error else {})
-                | ({"tool_errors": episode.tool_errors} if episode.tool_errors else {})
-            )
-        return plain(rows)
 
     def _is_due(self, every: int) -> bool:
         return self.step == self.config.steps or (every > 0 and self.step % every == 0)
@@ -139,13 +123,15 @@ class Trainer:
     def _validate(self) -> dict[str, Any]:
         start = time.perf_counter()
         result = self.validate() | {"time": time.perf_counter() - start}
-        self._log(validation=[{"step": self.step, **result}])
+        self._log({}, validation=[{"step": self.step, **result}])
         figures = ", ".join(f"{name} {result[name]:.3f}" for name in ("reward", "loss") if result.get(name) is not None)
         log.info("Step %d: held-out %s on %d items.", self.step, figures or "nothing scored", result["count"])
         return result
 
-    def _log(self, **logs: list[dict[str, Any]]) -> None:
+    def _log(self, thumbnails: dict[str, bytes], **logs: list[dict[str, Any]]) -> None:
         with self.world.together():
+            if self.world.is_main and thumbnails:
+                self.folder.write_thumbnails(thumbnails)
             for name, rows in logs.items() if self.world.is_main else ():
                 self.folder.append(name, rows)
                 self._tracking.append(name, rows)

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import logging
 import os
 import secrets
@@ -13,6 +12,7 @@ from vla_rl.config.layers import read_yaml
 from vla_rl.config.saved import CONFIG_FILE, changed_settings, to_yaml
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError, one_line
+from vla_rl.logs import THUMBNAILS, read_rows, thumbnails_in
 from vla_rl.plain import to_json
 from vla_rl.trainers import atomic
 from vla_rl.trainers.checkpoints import list_checkpoints
@@ -104,22 +104,21 @@ class RunFolder:
             if (self.path / f"{name}.jsonl").is_file():
                 kept = [row for row in self.read(name) if step and row["step"] <= step]
                 atomic.write_file(self.path / f"{name}.jsonl", "".join(f"{to_json(row)}\n" for row in kept))
+        for made_in, path in list(thumbnails_in(self.path)):
+            if made_in > step:
+                with atomic.writing(path):
+                    path.unlink()
 
     def read(self, name: str) -> list[dict[str, Any]]:
-        path = self.path / f"{name}.jsonl"
-        lines = path.read_text(encoding="utf-8").split("\n") if path.is_file() else [""]
-        try:
-            json.loads(lines[-1])
-        except ValueError:
-            lines.pop()  # A kill can leave half a line, with no newline after it.
-        try:
-            rows = [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UserError(f"{path} has a line that is not JSON: {one_line(error)}. Remove that line.") from error
-        for row in rows:
-            if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
-                raise UserError(f"{path} has a line without a step number: {to_json(row)[:80]}. Remove that line.")
-        return rows
+        return list(read_rows(self.path / f"{name}.jsonl"))
+
+    def write_thumbnails(self, files: dict[str, bytes]) -> None:
+        """Before the rows that name them."""
+        self.check_claim()
+        with atomic.writing(self.path / THUMBNAILS):
+            (self.path / THUMBNAILS).mkdir(exist_ok=True)
+            for name, image in files.items():
+                (self.path / name).write_bytes(image)
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         self.check_claim()

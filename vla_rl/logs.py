@@ -1,0 +1,68 @@
+"""Reads a run's logs: one JSON object a line, in the order of their steps. A job may be writing them meanwhile."""
+
+import bisect
+import json
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from vla_rl.errors import UserError, one_line
+from vla_rl.plain import to_json
+
+Row = dict[str, Any]
+
+THUMBNAILS = "samples"
+"""The folder, in a run, with the images of logged samples."""
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """None, if there is no such file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from _parsed(file, path)
+
+
+def rows_of_step(path: Path, step: int) -> list[Row]:
+    """Those of `step`, or else of the next step that has any. It reads only a few lines, however long the file."""
+    if not path.is_file():
+        return []
+    with path.open("rb") as file:
+
+        def rows_from(offset: int) -> Iterator[Row]:
+            file.seek(max(0, offset - 1))
+            if offset:
+                file.readline()
+            return _parsed(file, path)
+
+        def has_reached(offset: int) -> bool:
+            return next(rows_from(offset), {"step": step})["step"] >= step
+
+        rows = rows_from(bisect.bisect_left(range(path.stat().st_size), True, key=has_reached))
+        first = next(rows, None)
+        return [first, *takewhile(lambda row: row["step"] == first["step"], rows)] if first else []
+
+
+def _parsed(lines: Iterable[bytes], path: Path) -> Iterator[Row]:
+    for line in filter(bytes.strip, lines):
+        try:
+            row = json.loads(line)
+        except ValueError as error:
+            if not line.endswith(b"\n"):
+                return  # A kill can leave half a line.
+            raise UserError(f"{path} has a line that is not JSON: {one_line(error)}. Remove that line.") from error
+        if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+            raise UserError(f"{path} has a line without a step number: {to_json(row)[:80]}. Remove that line.")
+        yield row
+
+
+def thumbnail_name(step: int, group: int, index: int) -> str:
+    """Relative to the run, so that it can move."""
+    return f"{THUMBNAILS}/step-{step}-group-{group}-{index}.jpg"
+
+
+def thumbnails_in(run: Path) -> Iterator[tuple[int, Path]]:
+    """Each with its step."""
+    for path in (run / THUMBNAILS).glob("step-*-group-*.jpg"):
+        if (step := path.name.split("-")[1]).isdecimal():
+            yield int(step), path
