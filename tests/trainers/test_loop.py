@@ -34,6 +34,8 @@ def test_a_run_s_folder_and_metrics_are_complete(tmp_path, model, mixed_rows):
         "samples.jsonl",
         "checkpoints",
         "model",
+        "samples",
+        "report.html",
     }
     first, _ = rows(run)
     names = "reward reward/spread loss grad_norm grad_norm/vision grad_norm/language kl entropy clip_share flat_share"

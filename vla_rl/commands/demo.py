@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageSequence
 
-from vla_rl.commands import record, train, validate
+from vla_rl.commands import record, report, train, validate
 from vla_rl.config.demos import Demo
 from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
@@ -60,6 +60,8 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
         summary["gif"] = str(demo.output / "demo.gif")
         titles = (f"SFT: {before['success']:.1%}", f"After GRPO: {after['success']:.1%}")
         write_gif(_side_by_side(dict(zip(titles, (before["videos"], after["videos"]), strict=True))), summary["gif"])
+    if (page := grpo / report.FILE).is_file():
+        summary["report"] = str(page)
     yield summary
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from vla_rl.adapters.base import ModelAdapter
-from vla_rl.commands import assembly
+from vla_rl.commands import assembly, report
 from vla_rl.config.checks import check_rewards, check_training
 from vla_rl.config.loading import load_config
 from vla_rl.config.schema import Config
@@ -50,12 +50,14 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
             role.run(stack.enter_context(Interrupts()))
         step, signal = world.gather((role.step, getattr(role, "signal", 0)))[0]
         del role, parts  # The export needs their memory.
+        with world.together():
+            summaries = [_finish(config, folder)] if world.is_main and step == config.steps else []
+            if world.is_main:
+                report.refresh(folder.path)
         if step < config.steps:
             stopped = Interrupted(f"Stopped after step {step}, which is saved. The same command continues.", signal)
             stopped.on_all_ranks = True
             raise stopped
-        with world.together():
-            summaries = [_finish(config, folder)] if world.is_main else []
     return summaries
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from vla_rl.commands import assembly
+from vla_rl.commands import assembly, report
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
@@ -39,12 +39,18 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
                 result |= show(config, policy, collector, tasks, data.trajectories(), folder)
             except UserError as error:
                 log.warning("The scores stand, but there are no videos or plots: %s", error)
+            if result.keys() & {"videos", "plots"} and not _has_output(config, arguments):
+                report.refresh(folder.parent.parent)
     return [result]
+
+
+def _has_output(config: Config, arguments: Sequence[str]) -> bool:
+    return bool(config.output) and any(argument.startswith("output=") for argument in arguments)
 
 
 def _folder(config: Config, arguments: Sequence[str]) -> Path | None:
     """Where videos and plots go: `output=`, or else into the run."""
-    if config.output and any(argument.startswith("output=") for argument in arguments):
+    if config.output and _has_output(config, arguments):
         return Path(config.output).expanduser()
     if not config.run:
         return None

@@ -1,0 +1,70 @@
+"""`report`: one page about a run, or about several."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vla_rl.config.layers import read_arguments, text_of
+from vla_rl.errors import UserError, describe, unknown
+from vla_rl.parallel.world import World
+from vla_rl.report.findings import examine
+from vla_rl.report.page import is_report, render
+from vla_rl.report.runs import read_runs
+from vla_rl.trainers import atomic
+
+log = logging.getLogger(__name__)
+
+FILE = "report.html"
+# No code is imported, but the other commands that take run= may need trust_code, and scripts pass it to all.
+KEYS = ("run", "output", "trust_code")
+
+
+def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
+    with world.together():
+        given = read_arguments(arguments)
+        for key in (argument.partition("=")[0] for argument in arguments):
+            if key not in KEYS:
+                raise unknown("setting for report", key, KEYS)
+        places, output = _places(text_of(given, "run")), text_of(given, "output")
+        return [write(places, Path(output).expanduser() if output else None)] if world.is_main else []
+
+
+def write(places: Sequence[str | Path], output: Path | None = None) -> dict[str, Any]:
+    """To `output`, a file or an existing folder, or else into the first run. Returns the path and the findings."""
+    runs = read_runs(places)
+    path = output or runs[0].folder
+    findings = [finding for one in runs for finding in examine(one)]
+    page = render(runs, findings)
+    with atomic.writing(path):
+        path = path / FILE if path.is_dir() else path
+        if path.exists() and not is_report(path):
+            raise UserError(f"{path} exists and is not a report. Move it away, or choose another file with output=.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write_file(path, page)
+    return {"report": str(path), "findings": [finding._asdict() for finding in findings]}
+
+
+def refresh(folder: Path) -> None:
+    """After other work, whose result must stand whatever goes wrong here."""
+    try:
+        result = write([folder])
+    except Exception as error:
+        log.warning("The report was not written: %s", error if isinstance(error, UserError) else describe(error))
+    else:
+        ills = ", ".join(finding["title"].lower() for finding in result["findings"] if finding["level"] == "warning")
+        log.info("Wrote %s.%s", result["report"], f" It warns of: {ills}." if ills else "")
+
+
+def _places(text: str | None) -> list[str]:
+    if text and (not text.startswith("[") or Path(text).is_dir()):
+        return [text]
+    try:
+        places = yaml.load(text or "", yaml.BaseLoader)  # It leaves a folder called 007 as it is.
+    except yaml.YAMLError:
+        places = None
+    if not (isinstance(places, list) and places and all(place and isinstance(place, str) for place in places)):
+        raise UserError("report needs run=, a run's folder, or several as in run=[runs/a,runs/b].")
+    return places

@@ -1,0 +1,40 @@
+"""Says in plain words what looks ill in a run, and what to try."""
+
+from typing import NamedTuple
+
+from vla_rl.report import learning, mechanics
+from vla_rl.report.runs import Run
+
+# Causes come before their effects.
+CHECKS = (
+    mechanics.failed_samples,
+    mechanics.unscored_samples,
+    mechanics.skipped_updates,
+    mechanics.logprob_gap,
+    mechanics.stale_samples,
+    mechanics.cut_off,
+    mechanics.skipped_rows,
+    learning.flat_groups,
+    learning.exploding_kl,
+    learning.entropy_collapse,
+    learning.falling_reward,
+    learning.rising_loss,
+    learning.falling_validation,
+    learning.overfitting,
+)
+
+
+class Finding(NamedTuple):
+    run: str
+    kind: str
+    """The name of the check, for scripts."""
+    title: str
+    evidence: str
+    advice: str
+    level: str
+
+
+def examine(run: Run) -> list[Finding]:
+    """Warnings first."""
+    found = [Finding(run.name, check.__name__, *sign) for check in CHECKS if (sign := check(run))]
+    return sorted(found, key=lambda finding: finding.level != "warning")

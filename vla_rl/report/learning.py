@@ -1,0 +1,143 @@
+"""Checks of whether the policy gets better. A solved task also has flat groups and little entropy, and is not ill."""
+
+import math
+
+from vla_rl.report.runs import Run
+from vla_rl.report.series import SHARE, Series, figure
+from vla_rl.report.sign import Sign
+from vla_rl.symptoms import FOR_ALL_ALIKE, FOR_ALL_WRONG
+
+FLAT = 0.9
+SOLVED, HOPELESS = 0.8, 0.05
+"""Shares of the full score."""
+KL_GROWTH, NOTABLE_KL, HUGE_KL = 10, 1.0, 5.0
+ENTROPY_LEFT = 0.1
+
+
+def flat_groups(run: Run) -> Sign | None:
+    flat, score = run["flat_share"], _score(run)
+    late = flat[-max(flat.window, 5) :]
+    # A group without rewards counts as flat too, and has a finding of its own.
+    if not late.mean >= FLAT or not run["reward"] or (_is_solved(run) and flat.start.mean < FLAT):
+        return None
+    evidence = (
+        f"In {late.mean:.0%} of the groups in {late.span}, all samples had the same reward, and such a group teaches "
+        f"nothing. The mean reward was {figure(run['reward'].late.mean)}."
+    )
+    if score <= HOPELESS:
+        advice = f"Read the samples, to see that the reward accepts a right answer. Then {FOR_ALL_WRONG}."
+        return Sign("Flat groups, all wrong", evidence, advice)
+    if score >= SOLVED:
+        advice = "The policy could do these tasks from the start. Use harder ones, or check that wrong answers lose."
+        return Sign("Flat groups, all right", evidence, advice)
+    advice = f"To make samples differ, {FOR_ALL_ALIKE}. rollout.refills=3 replaces flat groups with new tasks."
+    return Sign("Flat groups", evidence, advice)
+
+
+def exploding_kl(run: Run) -> Sign | None:
+    kl = run["kl"]
+    late, before = kl[-max(kl.window // 2, 3) :], kl[: -kl.window]
+    has_shot_up = len(kl) >= 10 and late.median > max(NOTABLE_KL, KL_GROWTH * before.median)
+    if not (late.median > HUGE_KL or (has_shot_up and not _is_solved(run))):
+        return None
+    earlier = f", against {figure(before.median)} before" if before else ""
+    return Sign(
+        "Exploding KL",
+        f"The KL to the reference was about {figure(late.median)} per unit in {late.span}{earlier}.",
+        "Lower optim.lr, raise loss.kl, or set loss.kl_target. Read the late samples for nonsense.",
+    )
+
+
+def entropy_collapse(run: Run) -> Sign | None:
+    entropy, reward = run["entropy"], run["reward"]
+    has_collapsed = len(entropy) >= 10 and 0 <= entropy.late.mean < ENTROPY_LEFT * entropy.start.mean
+    if not (has_collapsed and reward) or _is_solved(run) or reward[len(reward) // 2 :].rose:
+        return None
+    return Sign(
+        "Entropy collapse",
+        f"Entropy went {_change(entropy.start, entropy.late)}, and the reward is not rising. The policy has stopped "
+        "trying other answers before it solved the task.",
+        "Lower optim.lr, raise rollout.temperature or loss.clip_high, or add loss.entropy or loss.kl.",
+    )
+
+
+def falling_reward(run: Run) -> Sign | None:
+    reward = run["reward"]
+    if not reward.exceeds(best := reward.best, reward.late):
+        return None
+    return Sign(
+        "Falling reward",
+        f"The reward went {_change(best, reward.late)}, which is more than its noise.",
+        "Lower optim.lr, or add loss.kl or more rollout.groups. Go on from a checkpoint before the fall with init=.",
+    )
+
+
+def rising_loss(run: Run) -> Sign | None:
+    loss = run["loss"]
+    best = Series(loss.steps, -loss.values).best
+    best = Series(best.steps, -best.values)
+    # Near zero, a loss can double and mean nothing.
+    is_notable = loss.late.mean - best.mean > SHARE * abs(loss.start.mean)
+    if run.settings.get("trainer.name") != "sft" or not (is_notable and loss.exceeds(loss.late, best)):
+        return None
+    advice = "Lower optim.lr, or add optim.warmup_steps and optim.decay_steps."
+    return Sign("Rising loss", f"The loss went {_change(best, loss.late)}, which is more than its noise.", advice)
+
+
+def falling_validation(run: Run) -> Sign | None:
+    """The last interval lies wholly under the best one."""
+    scores, low, high = run.held_out("reward")
+    if not scores or low.max() <= high[-1]:
+        return None
+    best = scores[int(low.argmax()) :][:1]
+    if best.mean - scores.values[-1] <= SHARE / 2 * abs(best.mean):
+        return None
+    evidence = f"The held-out reward went {_change(best, scores[-1:])}"
+    keep = "Prefer an earlier checkpoint; save.keep=0 keeps them all."
+    if run["reward"].rose:
+        return Sign(
+            "Validation falls while reward rises",
+            f"{evidence}, while the training reward rose to {figure(run['reward'].late.mean)}.",
+            "The policy may be memorising the tasks or gaming the reward: read the late samples. "
+            f"Add tasks or loss.kl. {keep}",
+        )
+    return Sign("Falling validation", f"{evidence}.", f"Lower optim.lr. {keep}")
+
+
+def overfitting(run: Run) -> Sign | None:
+    losses, loss = run.held_out("loss")[0], run["loss"]
+    if not (losses and loss.exceeds(loss.early, loss.late)):
+        return None
+    best = losses[int(losses.values.argmin()) :][:1]
+    if losses.values[-1] - best.mean <= max(SHARE * abs(best.mean), SHARE / 5 * abs(losses.values[0])):
+        return None
+    return Sign(
+        "Overfitting",
+        f"The held-out loss went {_change(best, losses[-1:])}, while the training loss fell.",
+        "Train for fewer steps, add data, or lower lora.rank.",
+    )
+
+
+def _score(run: Run) -> float:
+    """The late share of the full score, or NaN if the rewards' scale is unknown.
+
+    Without an env's verdict, each reward function is taken to give 0 to 1 unless the rewards show otherwise.
+    """
+    if run["success"]:
+        return run["success"].late.mean
+    reward, named = run["reward"], run.settings.get("reward")
+    weights = named.values() if isinstance(named, dict) else [1]
+    full = sum(weight for weight in weights if isinstance(weight, int | float) and weight > 0) or 1
+    fits = reward and reward.values.min() >= -HOPELESS * full and reward.values.max() <= full * (1 + HOPELESS)
+    return reward.late.mean / full if fits else math.nan
+
+
+def _is_solved(run: Run) -> bool:
+    reward = run["reward"]
+    if math.isnan(score := _score(run)):
+        return reward.rose and not reward.exceeds(reward.best, reward.late)
+    return score >= SOLVED
+
+
+def _change(old: Series, new: Series) -> str:
+    return f"from {figure(old.mean)} in {old.span} to {figure(new.mean)} in {new.span}"

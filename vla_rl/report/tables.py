@@ -1,0 +1,77 @@
+"""The page's figures: each run at a glance, time by phase, and the settings."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vla_rl.report.runs import Run
+from vla_rl.report.series import figure
+
+PHASES = {
+    "sample": "Sampling",
+    "env": "of which in envs",
+    "encode": "Encoding",
+    "reward": "Rewards",
+    "reference": "Reference",
+    "balance": "Balancing",
+    "update": "Update",
+    "send": "Sending weights",
+    "learner_idle": "Learners waiting",
+    "sampler_idle": "Samplers waiting",
+}
+
+
+class Phase(NamedTuple):
+    name: str
+    seconds: float
+    """Per step."""
+    share: float
+
+
+def glance(run: Run) -> list[tuple[str, str]]:
+    planned = run.settings.get("steps")
+    of = f" of {planned:,}" if isinstance(planned, int) and planned != run.last_step else ""
+    facts = [("Steps", f"{run.last_step:,}{of}")]
+    name = "reward" if run["reward"] else "loss"
+    if series := run[name]:
+        facts.append((name.capitalize(), _ends(series.start.mean, series[-series.window // 2 :].mean, len(series))))
+    for name in ("success", "reward", "loss"):
+        if scores := run.validation.get(name):
+            title = f"Held-out {name}" + (f", {scores.span}" if len(scores) == 1 else "")
+            facts.append((title, _ends(scores.values[0], scores.values[-1], len(scores))))
+            break
+    if run["time/step"]:
+        facts.append(("Time in steps", duration(run["time/step"].total)))
+    return facts
+
+
+def _ends(first: float, last: float, count: int) -> str:
+    return f"{figure(first)} → {figure(last)}" if count > 1 else figure(last)
+
+
+def duration(seconds: float) -> str:
+    units = ((7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"))
+    size, unit = next(((size, unit) for least, size, unit in units if seconds >= least), (0.001, "ms"))
+    return f"{figure(round(seconds / size, 2))} {unit}"
+
+
+def phases(run: Run) -> list[Phase]:
+    """Each is the slowest rank's, and workers sample while learners update, so the shares need not add up to 1."""
+    steps = run["time/step"]
+    if not steps.total > 0:
+        return []
+    logged = [name.removeprefix("time/") for name in run.metrics if name.startswith("time/") and name != "time/step"]
+    totals = {PHASES.get(name, name): run[f"time/{name}"].total for name in [*PHASES, *logged] if name in logged}
+    return [Phase(name, total / len(steps), total / steps.total) for name, total in totals.items()]
+
+
+def settings(runs: Sequence[Run]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Those in which the runs differ, with each run's value, and those that they share."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    values = {key: [_text(run.settings[key]) if key in run.settings else "—" for run in runs] for key in keys}
+    differing = {key: each for key, each in values.items() if len(set(each)) > 1}
+    return differing, {key: each[0] for key, each in values.items() if key not in differing}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
