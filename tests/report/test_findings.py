@@ -65,6 +65,8 @@ def test_each_illness_is_named_alone(tmp_path, title, metrics, settings):
         pytest.param(SOLVED, {}, id="solved"),
         pytest.param(SOLVED | {"reward": ramp(-9, -1, -1, -1)}, {}, id="solved, on a scale of its own"),
         pytest.param(SOLVED | {"reward": ramp(1, 3, 3, 3)}, {"reward": {"a": 1, "b": 2}}, id="solved, with weights"),
+        pytest.param(SOLVED, {"reward": {"number": 1, "length": 1}}, id="solved, with a penalty"),
+        pytest.param({"flat_share": ramp(1, 1, 0.2, 1, 1), "reward": ramp(0, 0, 0.5, 1, 1)}, {}, id="solved late"),
         pytest.param({"logprob_gap": 0.4}, {"precision": "bf16"}, id="bf16"),
         pytest.param({"logprob_gap": 0.4, "gpu_utilisation": 0.9}, {"precision": "auto"}, id="bf16 by default"),
         pytest.param({"logprob_gap": ramp(0.01, 0.9), "age/max": 1}, {}, id="stale samples"),

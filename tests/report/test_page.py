@@ -51,6 +51,13 @@ def test_curves_and_intervals_lie_at_their_values(tmp_path):
     assert page.all("#time")[0].texts("tr") == ["Sampling 1.5 s75%", "Update 500 ms25%"]
 
 
+def test_a_chart_that_repeats_another_is_named_under_it(tmp_path):
+    page = page_of(write_run(tmp_path, {"success": HEALTHY["reward"], "reward/a": 0.5, "reward/b": 2}))
+    assert page.all("#results")[0].texts("h4") == ["Reward", "Reward by function", "Loss"]
+    assert "The same as success." in page.chart("Reward").text
+    assert page.chart("Reward by function").texts("figcaption") == ["a 0.5 b 2"]
+
+
 def test_a_long_run_gives_a_small_page_that_keeps_a_spike(tmp_path):
     run = write_run(tmp_path, steps=0)
     write_rows(run / "metrics.jsonl", [{"step": n, "kl": 0.9 if n == 7777 else 0.1} for n in range(1, 20_001)])

@@ -28,7 +28,7 @@ RESULTS = (
     Panel("Held-out reward by function", ("val/reward/*",)),
     Panel("Success by task", ("success/*",)),
     Panel("Held-out success by task", ("val/success/*",)),
-    Panel("Loss", ("loss",), "In GRPO it stays near 0 and does not show progress."),
+    Panel("Loss", ("loss",), "It shows progress in SFT, but not in GRPO."),
     Panel("Held-out loss", ("val/loss",)),
     Panel("Loss by dataset", ("loss/*",)),
 )
@@ -71,7 +71,7 @@ def charts_of(runs: Sequence[Run]) -> Charts:
     names = sorted(curves.keys() - constant.keys())
     others = [draw(name, "", curves[name]) for name in names[:MOST_OTHERS]]
     shown = list(constant.items())[: 4 * MOST_OTHERS]
-    return Charts(results, health, others, shown, len(curves) - len(others) - len(shown))
+    return Charts(_without_repeats(results), health, others, shown, len(curves) - len(others) - len(shown))
 
 
 def _take(panel: Panel, curves: dict[str, list[Curve]], overlaid: bool) -> Iterator[Chart]:
@@ -85,6 +85,15 @@ def _take(panel: Panel, curves: dict[str, list[Curve]], overlaid: bool) -> Itera
     else:
         lines = [one._replace(label=_short(name), colour=n) for n, (name, (one,)) in enumerate(taken.items())]
         yield from (draw(panel.title, panel.caption, lines[at : at + COLOURS]) for at in range(0, len(lines), COLOURS))
+
+
+def _without_repeats(charts: Sequence[Chart]) -> list[Chart]:
+    """Often the reward is the success, and there is one function or task. The first chart then stands for all."""
+    alike: dict[object, list[Chart]] = {}
+    for chart in charts:
+        kind = chart.title.startswith("Held-out"), "loss" in chart.title.lower()
+        alike.setdefault((chart.content, kind), []).append(chart)
+    return [first._replace(also=[chart.title.lower() for chart in rest]) for first, *rest in alike.values()]
 
 
 def _short(name: str) -> str:

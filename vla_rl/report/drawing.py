@@ -43,6 +43,10 @@ class Chart(NamedTuple):
     lines: list[Line]
     x_ticks: list[tuple[str, str]]
     y_ticks: list[tuple[str, str]]
+    content: int
+    """Equal for charts of the same values."""
+    also: Sequence[str] = ()
+    """Other charts that would look the same."""
 
 
 class _Shape(NamedTuple):
@@ -75,7 +79,8 @@ def draw(title: str, caption: str, curves: Sequence[Curve], banded: bool = False
         lines.append(Line(curve.label, curve.colour % COLOURS, figure(shape.line.values[-1]), line, raw, band, dots))
     x_ticks = _round_values(first, last, least=1)
     x_ticks = x_ticks[(x_ticks >= first) & (x_ticks <= last)]
-    return Chart(title, caption, lines, _labelled(x_ticks, x), _labelled(y_ticks, y))
+    content = hash(tuple((one.colour, one.series.steps.tobytes(), one.series.values.tobytes()) for one in curves))
+    return Chart(title, caption, lines, _labelled(x_ticks, x), _labelled(y_ticks, y), content)
 
 
 def outline(xs: np.ndarray, ys: np.ndarray) -> str:
@@ -93,7 +98,7 @@ def _shape(curve: Curve, banded: bool, with_raw: bool) -> _Shape:
         some = spread(len(series), POINTS)
         band = _band(series.steps[some], *(ends[some] for ends in curve.bounds)) if curve.bounds else Series()
         return _Shape(series[some], Series(), band)
-    some, reach = spread(len(series), POINTS // 2), max(2, min(len(series) // 25, len(series) // POINTS + 10))
+    some, reach = spread(len(series), POINTS // 2), max(4, min(len(series) // 25, len(series) // POINTS + 10))
     windows = [series.values[max(0, middle - reach) : middle + reach + 1] for middle in some.tolist()]
     line = Series(series.steps[some], np.array([window.sum() / len(window) for window in windows]))
     band = Series()

@@ -10,6 +10,8 @@ from vla_rl.symptoms import FOR_ALL_ALIKE, FOR_ALL_WRONG
 FLAT = 0.9
 SOLVED, HOPELESS = 0.8, 0.05
 """Shares of the full score."""
+PENALTIES = ("length",)
+"""Rewards that are 0 at best."""
 KL_GROWTH, NOTABLE_KL, HUGE_KL = 10, 1.0, 5.0
 ENTROPY_LEFT = 0.1
 
@@ -17,8 +19,9 @@ ENTROPY_LEFT = 0.1
 def flat_groups(run: Run) -> Sign | None:
     flat, score = run["flat_share"], _score(run)
     late = flat[-max(flat.window, 5) :]
+    has_learned = flat.start.mean < FLAT or run["reward"].rose
     # A group without rewards counts as flat too, and has a finding of its own.
-    if not late.mean >= FLAT or not run["reward"] or (_is_solved(run) and flat.start.mean < FLAT):
+    if not late.mean >= FLAT or not run["reward"] or (has_learned and _is_solved(run)):
         return None
     evidence = (
         f"In {late.mean:.0%} of the groups in {late.span}, all samples had the same reward, and such a group teaches "
@@ -126,7 +129,7 @@ def _score(run: Run) -> float:
     if run["success"]:
         return run["success"].late.mean
     reward, named = run["reward"], run.settings.get("reward")
-    weights = named.values() if isinstance(named, dict) else [1]
+    weights = [named[name] for name in named if name not in PENALTIES] if isinstance(named, dict) else []
     full = sum(weight for weight in weights if isinstance(weight, int | float) and weight > 0) or 1
     fits = reward and reward.values.min() >= -HOPELESS * full and reward.values.max() <= full * (1 + HOPELESS)
     return reward.late.mean / full if fits else math.nan
