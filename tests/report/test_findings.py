@@ -30,6 +30,11 @@ def scores(*values, half=0.03):
         ("Flat groups, all wrong", {"flat_share": 1, "reward": 0}, {}),
         ("Flat groups, all right", {"flat_share": 0.95, "reward": 0.99}, {}),
         ("Flat groups, all wrong", {"flat_share": 1, "reward": -7, "success": 0}, {}),
+        (
+            "Flat groups, all wrong",
+            SOLVED | {"reward": ramp(-0.6, 0, 0), "entropy": 1},
+            {"reward": {"a": 1, "length": 1}},
+        ),
         ("Flat groups", {"flat_share": 1, "reward": 1}, {"reward": {"format": 1, "number": 2}}),
         ("Flat groups", {"flat_share": ramp(0.2, 1, 1), "reward": ramp(0.2, 0.5, 0.5)}, {}),
         ("Most replies cut off", {"truncated_share": ramp(0.1, 0.9)}, {}),

@@ -11,7 +11,7 @@ FLAT = 0.9
 SOLVED, HOPELESS = 0.8, 0.05
 """Shares of the full score."""
 PENALTIES = ("length",)
-"""Rewards that are 0 at best."""
+"""Rewards from -1 to 0."""
 KL_GROWTH, NOTABLE_KL, HUGE_KL = 10, 1.0, 5.0
 ENTROPY_LEFT = 0.1
 
@@ -129,9 +129,10 @@ def _score(run: Run) -> float:
     if run["success"]:
         return run["success"].late.mean
     reward, named = run["reward"], run.settings.get("reward")
-    weights = [named[name] for name in named if name not in PENALTIES] if isinstance(named, dict) else []
-    full = sum(weight for weight in weights if isinstance(weight, int | float) and weight > 0) or 1
-    fits = reward and reward.values.min() >= -HOPELESS * full and reward.values.max() <= full * (1 + HOPELESS)
+    weights = {name: one for name, one in named.items() if type(one) in (int, float)} if isinstance(named, dict) else {}
+    ends = [-weight if name in PENALTIES else weight for name, weight in weights.items()]
+    least, full = sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) or 1
+    fits = reward and least - HOPELESS * full <= reward.values.min() and reward.values.max() <= full * (1 + HOPELESS)
     return reward.late.mean / full if fits else math.nan
 
 
