@@ -1,18 +1,21 @@
 """The numbers of recorded episodes, out of the Parquet tables and into memory."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow
-import pyarrow.compute
 
+from vla_rl.data_backends.lerobot.columns import numbers
+from vla_rl.data_backends.lerobot.faults import LEAVE_OUT, Fault, refuse, reporting, spans
 from vla_rl.data_backends.lerobot.files import Folder, Places, open_table
 from vla_rl.data_backends.lerobot.metadata import Metadata
 from vla_rl.errors import UserError, blaming
 
-LEAVE_OUT = "Mend the episode, or leave it out with data.episodes."
+Tables = Mapping[Path, Sequence[int]]
+"""The chosen episodes that each file holds."""
 
 
 @dataclass
@@ -32,65 +35,129 @@ class Recorded:
         return len(self.actions)
 
 
-def read_episodes(
-    folder: Folder, metadata: Metadata, indices: Sequence[int], action: str, state: str | None
-) -> list[Recorded]:
-    """In the order of `indices`. Each table is read once, however many of the episodes it holds."""
-    by_table: dict[Places, list[int]] = {}
-    for index in indices:
-        by_table.setdefault(tuple(metadata.table_places(index)), []).append(index)
-    found: dict[int, Recorded] = {}
-    for (places, wanted), path in zip(by_table.items(), folder.find_each(list(by_table)), strict=True):
-        if path is None:
+@dataclass
+class Stretch:
+    """One episode's rows as its table has them. Each column is checked when it is asked for."""
+
+    index: int
+    table: Path
+    rows: np.ndarray
+    columns: pyarrow.Table
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return f"{self.table}, episode {self.index}"
+
+    def numbers(self, key: str | None, dtype: type[np.floating] = np.float32) -> np.ndarray:
+        """[frames, dimensions], of which a `key` of None has none."""
+        with blaming(self.name):
+            return numbers(self.columns, key, dtype) if key else np.empty((len(self.rows), 0), dtype)
+
+    def timestamps(self) -> np.ndarray:
+        if "timestamp" in self.columns.column_names:
+            return self.numbers("timestamp", np.float64)[:, 0]
+        return np.arange(len(self.rows)) / self.metadata.fps
+
+    def instructions(self) -> list[str]:
+        known = self.metadata.instructions
+        if "task_index" not in self.columns.column_names:
+            tasks = self.metadata.episodes[self.index].values.get("tasks")
+            if not (isinstance(tasks, list) and len(tasks) == 1 and isinstance(tasks[0], str)):
+                raise UserError(
+                    f"{self.name}: it has no column 'task_index', and not exactly one task in the metadata. Add either."
+                )
+            return tasks * len(self.rows)
+        indices = list(map(int, self.numbers("task_index", np.float64)[:, 0].tolist()))
+        if missing := sorted(index for index in set(indices) if index not in known):
             raise UserError(
-                f"Episode {wanted[0]} has no table: {folder.root / places[0]} is missing. "
+                f"{self.name}: its task_index {spans(missing)} is not among the tasks in meta/. "
+                "Add that instruction there."
+            )
+        return [known[index] for index in indices]
+
+
+def find_tables(folder: Folder, metadata: Metadata, indices: Sequence[int], fault: Fault = refuse) -> Tables:
+    by_places: dict[Places, list[int]] = {}
+    for index in indices:
+        with reporting(fault):
+            places = tuple(metadata.table_places(index))
+            by_places.setdefault(places, []).append(index)
+    tables: dict[Path, list[int]] = {}
+    for (places, wanted), path in zip(by_places.items(), folder.find_each(list(by_places)), strict=True):
+        if path:
+            tables.setdefault(path, []).extend(wanted)
+        else:
+            fault(
+                f"Episode {spans(wanted)} has no table: {folder.root / places[0]} is missing. "
                 "Download it, or choose other episodes with data.episodes."
             )
-        found |= {episode.index: episode for episode in _read_table(path, metadata, wanted, action, state)}
-    episodes = [found[index] for index in indices]
-    for episode in episodes:
-        for key, own, first in (
-            (action, episode.actions, episodes[0].actions),
-            (state, episode.states, episodes[0].states),
-        ):
-            if own.shape[1] != first.shape[1]:
-                raise UserError(
-                    f"{episode.table}, episode {episode.index}: '{key}' has {own.shape[1]} dimensions, "
-                    f"and in episode {episodes[0].index} it has {first.shape[1]}. {LEAVE_OUT}"
-                )
+    return tables
+
+
+def read_episodes(metadata: Metadata, tables: Tables, action: str, state: str | None) -> list[Recorded]:
+    """In the order of their indices."""
+    episodes = [
+        Recorded(
+            one.index,
+            one.numbers(state),
+            one.numbers(action),
+            one.instructions(),
+            one.timestamps(),
+            one.table,
+            one.rows,
+        )
+        for one in stretches(metadata, tables, action, state)
+    ]
+    episodes.sort(key=lambda episode: episode.index)
+    check_widths(action, {one.index: one.actions.shape[1] for one in episodes}, tables)
+    check_widths(state or "", {one.index: one.states.shape[1] for one in episodes}, tables)
     return episodes
 
 
-def _read_table(
-    path: Path, metadata: Metadata, wanted: Sequence[int], action: str, state: str | None
-) -> Iterator[Recorded]:
+def check_widths(key: str, widths: Mapping[int, int], tables: Tables, fault: Fault = refuse) -> int:
+    """The number of dimensions that most episodes have. `widths` has each episode's."""
+    usual = Counter(widths.values()).most_common(1)[0][0]
+    example = next(index for index, width in widths.items() if width == usual)
+    for path, indices in tables.items():
+        for index in indices:
+            if widths.get(index, usual) != usual:
+                fault(
+                    f"{path}, episode {index}: '{key}' has {widths[index]} dimensions, "
+                    f"and in episode {example} it has {usual}. {LEAVE_OUT}"
+                )
+    return usual
+
+
+def stretches(
+    metadata: Metadata, tables: Tables, action: str, state: str | None, fault: Fault = refuse
+) -> Iterator[Stretch]:
+    """Each table is read once, however many of the episodes it holds, and only one is in memory."""
+    for path, wanted in tables.items():
+        with reporting(fault):
+            table = _read_table(path, action, state)
+            for index, rows in zip(wanted, _rows(path, table, metadata, wanted), strict=True):
+                with reporting(fault), blaming(f"{path}, episode {index}"):
+                    length = metadata.episodes[index].whole("length") if metadata.shares_files else len(rows)
+                    if not len(rows):
+                        raise UserError(f"the table has no frames of it. {LEAVE_OUT}")
+                    if len(rows) != length:
+                        raise UserError(
+                            f"the table has {len(rows)} of its frames, and meta/episodes says {length}. {LEAVE_OUT}"
+                        )
+                    yield Stretch(index, path, rows, table.take(rows), metadata)
+
+
+def _read_table(path: Path, action: str, state: str | None) -> pyarrow.Table:
     with open_table(path) as file:
         present = file.schema_arrow.names
         for setting, key in (("action", action), ("state", state)):
             if key and key not in present:
                 raise UserError(f"{path} has no column '{key}'. Set data.{setting} to one of {', '.join(present)}.")
         keys = {action, state, "timestamp", "task_index", "episode_index", "frame_index"}
-        table = file.read([key for key in present if key in keys], use_threads=False).combine_chunks()
-    for index, rows in zip(wanted, _rows(path, table, metadata, wanted), strict=True):
-        with blaming(f"{path}, episode {index}"):
-            length = metadata.episodes[index].whole("length") if metadata.shares_files else len(rows)
-            if not len(rows):
-                raise UserError(f"the table has no frames of it. {LEAVE_OUT}")
-            if len(rows) != length:
-                raise UserError(
-                    f"the table has {len(rows)} of its frames, and meta/episodes says {length}. {LEAVE_OUT}"
-                )
-            own = table.take(rows)
-            timed = "timestamp" in present
-            yield Recorded(
-                index,
-                _numbers(own, state, np.float32) if state else np.empty((length, 0), np.float32),
-                _numbers(own, action, np.float32),
-                _instructions(own, metadata, index),
-                _numbers(own, "timestamp", np.float64)[:, 0] if timed else np.arange(length) / metadata.fps,
-                path,
-                rows,
-            )
+        if twice := [key for key in keys if present.count(key) > 1]:
+            raise UserError(f"{path} has two columns named '{twice[0]}'. Remove one.")
+        return file.read([key for key in present if key in keys], use_threads=False).combine_chunks()
 
 
 def _rows(path: Path, table: pyarrow.Table, metadata: Metadata, wanted: Sequence[int]) -> list[np.ndarray]:
@@ -100,48 +167,12 @@ def _rows(path: Path, table: pyarrow.Table, metadata: Metadata, wanted: Sequence
         return [order for _ in wanted]
     with blaming(str(path)):
         if "frame_index" in table.column_names:
-            order = np.argsort(_numbers(table, "frame_index", np.float64)[:, 0], kind="stable")
+            order = np.argsort(numbers(table, "frame_index", np.float64)[:, 0], kind="stable")
         if not metadata.shares_files:
             return [order for _ in wanted]
         if "episode_index" not in table.column_names:
             raise UserError("there is no column 'episode_index' to tell its episodes apart. Add one.")
-        owners = _numbers(table, "episode_index", np.float64)[:, 0]
+        owners = numbers(table, "episode_index", np.float64)[:, 0]
     order = order[np.argsort(owners[order], kind="stable")]
     starts, ends = (np.searchsorted(owners[order], wanted, side) for side in ("left", "right"))
     return [order[start:end].copy() for start, end in zip(starts, ends, strict=True)]
-
-
-def _numbers(table: pyarrow.Table, key: str, dtype: type[np.floating]) -> np.ndarray:
-    """[rows, dimensions], read-only, from a column of numbers or of lists of them, fixed, variable or nested."""
-    values = table[key].combine_chunks()
-    if isinstance(values, pyarrow.ExtensionArray):
-        values = values.storage
-    while hasattr(values.type, "value_type") and not pyarrow.types.is_dictionary(values.type):
-        lengths = pyarrow.compute.list_value_length(values).fill_null(0).to_numpy()
-        if (odd := np.flatnonzero((lengths != lengths.max()) | (lengths == 0))).size:
-            frame = odd[0] * len(table) // len(lengths)
-            raise UserError(f"'{key}' is empty or shorter than the others at frame {frame}. {LEAVE_OUT}")
-        values = values.flatten()
-    kinds = (pyarrow.types.is_floating, pyarrow.types.is_integer, pyarrow.types.is_boolean)
-    if not any(is_kind(values.type) for is_kind in kinds):
-        raise UserError(f"'{key}' holds {values.type}, not numbers. Check data.action and data.state.")
-    with np.errstate(over="ignore"):
-        numbers = values.to_numpy(zero_copy_only=False).astype(dtype).reshape(len(table), -1)
-    if not np.isfinite(numbers).all():
-        frame, dimension = np.argwhere(~np.isfinite(numbers))[0]
-        kind = "NaN" if np.isnan(numbers[frame, dimension]) else "infinite"
-        raise UserError(f"'{key}' is {kind} at frame {frame}, dimension {dimension}. {LEAVE_OUT}")
-    numbers.flags.writeable = False
-    return numbers
-
-
-def _instructions(table: pyarrow.Table, metadata: Metadata, episode: int) -> list[str]:
-    if "task_index" not in table.column_names:
-        tasks = metadata.episodes[episode].values.get("tasks")
-        if not (isinstance(tasks, list) and len(tasks) == 1 and isinstance(tasks[0], str)):
-            raise UserError("it has no column 'task_index', and not exactly one task in the metadata. Add either.")
-        return tasks * len(table)
-    indices = _numbers(table, "task_index", np.float64)[:, 0].astype(int).tolist()
-    if missing := set(indices) - metadata.instructions.keys():
-        raise UserError(f"its task_index {min(missing)} is not among the tasks in meta/. Add that instruction there.")
-    return [metadata.instructions[index] for index in indices]

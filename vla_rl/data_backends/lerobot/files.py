@@ -1,5 +1,6 @@
 """Where a dataset's files are: in a folder, or on the Hub until they are asked for."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,8 @@ class Folder:
         self.root = root
 
     def find(self, places: Places) -> Path | None:
-        return next((path for place in places if (path := self.root / place).is_file()), None)
+        # `Path.is_file` raises for a name that is too long.
+        return next((path for place in places if os.path.isfile(path := self.root / place)), None)
 
     def find_each(self, files: Sequence[Places]) -> list[Path | None]:
         return [self.find(places) for places in files]
@@ -81,7 +83,9 @@ class HubFolder(Folder):
             ) from error
 
 
-def open_folder(place: str, revision: str | None) -> Folder:
+def open_folder(place: str | None, revision: str | None) -> Folder:
+    if not place:
+        raise UserError("data=lerobot needs data.path: a dataset's folder or its Hub id.")
     path = Path(place).expanduser()
     if path.is_dir():
         if revision:
@@ -110,7 +114,7 @@ def open_table(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"{path} is not a whole Parquet file. Download or copy it again. Cause: {one_line(error)}"
         ) from error

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vla_rl.data_backends.lerobot.files import Places, open_table, refuse_pointer
-from vla_rl.data_backends.tables import read_table
+from vla_rl.data_backends.lerobot.entries import Entry, json_entries, json_entry, table_entries
+from vla_rl.data_backends.lerobot.faults import Fault, refuse, reporting
+from vla_rl.data_backends.lerobot.files import Places
 from vla_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,48 +23,22 @@ V3_PATHS = {
     "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
-
-
-@dataclass
-class Entry:
-    """One object of a metadata file."""
-
-    name: str
-    """How messages refer to it."""
-    values: dict[str, Any]
-
-    def number(self, key: str) -> float:
-        value = self.values.get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
-            raise self.wrong(key, "a number, 0 or above")
-        return value
-
-    def whole(self, key: str) -> int:
-        if self.number(key) % 1:
-            raise self.wrong(key, "a whole number")
-        return int(self.values[key])
-
-    def text(self, key: str) -> str:
-        if not isinstance(self.values.get(key), str):
-            raise self.wrong(key, "text")
-        return self.values[key]
-
-    def wrong(self, key: str, kind: str) -> UserError:
-        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
-        return UserError(f"{self.name}: '{key}' {found}, and must be {kind}. Mend it, or download the file again.")
+# A name and a short width. Python's own syntax would also walk attributes, and pad to gigabytes.
+TEMPLATE = re.compile(r"([^{}]|\{\w+(:\d{0,3}[ds]?)?\}){1,500}")
 
 
 class Metadata:
     """Totals, splits, shapes, codecs and statistics are never relied on, since published ones are often wrong."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, fault: Fault = refuse) -> None:
+        """What is wrong in info.json is raised, since nothing can be read without it. The rest goes to `fault`."""
+        self._root, self._fault = root, fault
         path = root / "meta/info.json"
         if not path.is_file():
             inner = next(root.glob("*/meta/info.json"), None)
             remedy = f"Did you mean {inner.parents[1]}?" if inner else "Give the folder that holds meta/ and data/."
             raise UserError(f"{root} is not a LeRobot dataset: it has no meta/info.json. {remedy}")
-        self._info = info = Entry(str(path), self._json("info.json")[0].values)
+        self._info = info = json_entry(path)
         version = info.text("codebase_version")
         if version not in VERSIONS:
             raise UserError(
@@ -79,12 +54,11 @@ class Metadata:
         if not isinstance(features, dict) or not all(isinstance(one, dict) for one in features.values()):
             raise info.wrong("features", "a map from each key to its dtype and shape")
         self.features: dict[str, dict[str, Any]] = features
-        episodes = list(self._episode_tables()) if self.shares_files else self._json("episodes.jsonl")
-        self.episodes = _by_index(episodes, "episode_index")
+        self._chunk_size = info.whole("chunks_size") if info.values.get("chunks_size") and version != "v3.0" else 0
+        self.episodes: dict[int, Entry] = self._by_index(self._episode_entries(), "episode_index", lambda entry: entry)
         if isinstance(total := info.values.get("total_episodes"), int) and total > len(self.episodes):
             log.warning("%s declares %d episodes, but only %d are listed beside it.", path, total, len(self.episodes))
-        tasks = list(self._task_table()) if self.shares_files else self._json("tasks.jsonl")
-        self.instructions = {index: entry.text("task") for index, entry in _by_index(tasks, "task_index").items()}
+        self.instructions: dict[int, str] = self._by_index(self._tasks(), "task_index", lambda one: one.text("task"))
 
     def names(self, key: str | None, count: int) -> list[str]:
         """Of a feature's dimensions."""
@@ -113,54 +87,44 @@ class Metadata:
             entry = self.episodes[episode]
             options = [{field: entry.whole(f"{prefix}/{field}") for field in ("chunk_index", "file_index")}]
         else:
-            size = self._info.whole("chunks_size") if self._info.values.get("chunks_size") else 1000
-            options = [{"episode_chunk": episode // size}, {"episode_chunk": 0}]
+            options = [{"episode_chunk": episode // (self._chunk_size or 1000)}, {"episode_chunk": 0}]
         places = []
         for template in (self._info.values.get(kind), (V3_PATHS if self.shares_files else V2_PATHS)[kind]):
-            for fields in options:
+            for fields in options if isinstance(template, str) and TEMPLATE.fullmatch(template) else ():
                 try:
-                    places.append(template.format(episode_index=episode, video_key=key, **fields))  # type: ignore[union-attr]
-                except (AttributeError, LookupError, TypeError, ValueError):
+                    places.append(str(template).format(episode_index=episode, video_key=key, **fields))
+                except (LookupError, ValueError):
                     continue  # The standard template always formats, and a file that is not found is an error.
         return list(dict.fromkeys(places))
 
-    def _file(self, name: str) -> Path:
-        path = self._root / "meta" / name
-        if not path.is_file() or not path.stat().st_size:
-            raise UserError(f"{path} is missing or empty. Download or copy the dataset's whole meta folder.")
-        return path
-
-    def _json(self, name: str) -> list[Entry]:
-        path = self._file(name)
-        refuse_pointer(path)
-        return [Entry(*row) for row in read_table("data.path", str(path), "train", None).rows]
-
-    def _episode_tables(self) -> Iterator[Entry]:
+    def _episode_entries(self) -> Iterator[Entry]:
+        if not self.shares_files:
+            yield from json_entries(self._root / "meta/episodes.jsonl", self._fault)
+            return
         paths = sorted(self._root.glob("meta/episodes/chunk-*/file-*.parquet"))
-        for path in paths or [self._file("episodes/chunk-000/file-000.parquet")]:
-            yield from _table_entries(path)
+        for path in paths or [self._root / "meta/episodes/chunk-000/file-000.parquet"]:
+            with reporting(self._fault):
+                yield from table_entries(path)
 
-    def _task_table(self) -> Iterator[Entry]:
-        for entry in _table_entries(self._file("tasks.parquet")):
+    def _tasks(self) -> Iterator[Entry]:
+        if not self.shares_files:
+            yield from json_entries(self._root / "meta/tasks.jsonl", self._fault)
+            return
+        for entry in table_entries(self._root / "meta/tasks.parquet"):
             # The text is a pandas index, which early writers left unnamed.
             entry.values.setdefault("task", entry.values.get("__index_level_0__"))
             yield entry
 
-
-def _table_entries(path: Path) -> list[Entry]:
-    with open_table(path) as file:
-        rows = file.read([key for key in file.schema_arrow.names if not key.startswith("stats/")]).to_pylist()
-    if not rows:
-        raise UserError(f"{path} has no rows. Record an episode, or download the file again.")
-    return [Entry(f"{path}, row {number}", row) for number, row in enumerate(rows, 1)]
-
-
-def _by_index(entries: list[Entry], key: str) -> dict[int, Entry]:
-    found: dict[int, Entry] = {}
-    for entry in entries:
-        if (first := found.setdefault(entry.whole(key), entry)).values != entry.values:
-            raise UserError(f"{entry.name} repeats the {key} of {first.name}. Remove or renumber one of them.")
-    return dict(sorted(found.items()))
+    def _by_index(self, entries: Iterable[Entry], key: str, read: Callable[[Entry], Any]) -> dict[int, Any]:
+        seen: dict[int, Entry] = {}
+        found = {}
+        with reporting(self._fault):
+            for entry in entries:
+                with reporting(self._fault):
+                    if (first := seen.setdefault(index := entry.whole(key), entry)).values != entry.values:
+                        raise UserError(f"{entry.name} repeats the {key} of {first.name}. Remove or renumber one.")
+                    found[index] = read(entry)
+        return dict(sorted(found.items()))
 
 
 def _flattened(names: Any) -> Iterator[str]:

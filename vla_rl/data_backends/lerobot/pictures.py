@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from PIL import Image
 
-from vla_rl.data_backends.lerobot.episodes import LEAVE_OUT
+from vla_rl.data_backends.lerobot.faults import LEAVE_OUT
 from vla_rl.data_backends.lerobot.files import open_table
 from vla_rl.data_backends.lerobot.video import Movie
 from vla_rl.data_backends.media import load_image, locate
@@ -45,6 +46,18 @@ class Embedded:
 
 
 Clip = Filmed | Embedded
+
+
+def read_group(table: Path, key: str, group: int) -> pyarrow.ChunkedArray:
+    with open_table(table) as file:
+        return file.read_row_group(group, [key], use_threads=False)[key]
+
+
+def embedded_image(table: Path, key: str, value: pyarrow.Scalar, root: Path) -> Image.Image:
+    try:
+        return load_image(locate(value.as_py(), root))
+    except (UserError, UnicodeDecodeError) as error:
+        raise UserError(f"{table} has a bad picture in '{key}'. {LEAVE_OUT} Cause: {error}") from error
 
 
 class _Cache:
@@ -105,13 +118,10 @@ class Pictures:
         group = bisect.bisect_right(clip.group_starts, row) - 1
         encoded = self._cache.get((clip.path, clip.key, group))
         if encoded is None:
-            with open_table(clip.path) as file:
-                encoded = file.read_row_group(group, [clip.key], use_threads=False)[clip.key]
+            encoded = read_group(clip.path, clip.key, group)
             self._cache.put((clip.path, clip.key, group), encoded)
-        try:
-            pixels = np.asarray(load_image(locate(encoded[row - clip.group_starts[group]].as_py(), self._root)))
-        except UserError as error:
-            raise UserError(f"{clip.path} has a bad picture in '{clip.key}'. {LEAVE_OUT} Cause: {error}") from error
+        value = encoded[row - clip.group_starts[group]]
+        pixels = np.asarray(embedded_image(clip.path, clip.key, value, self._root))
         self._cache.put((clip, frame), pixels)
         return pixels
 

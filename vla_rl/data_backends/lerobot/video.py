@@ -13,6 +13,8 @@ from vla_rl.errors import UserError, one_line
 
 # No playlists, which could send the decoder to other files or hosts.
 CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+MAX_PIXELS = 2**26
+"""Of a frame: twice those of 8K."""
 AGAIN = "Download or copy it again, or leave its episodes out with data.episodes."
 
 
@@ -23,23 +25,34 @@ class Movie:
         refuse_pointer(path)
         self.path = path
         with self._reading():
-            self._container = av.open(str(path), "r", container_options=CONTAINERS)
-            if not self._container.streams.video:
-                self.close()
-                raise UserError(f"{path} holds no video. {AGAIN}")
-            self._stream = self._container.streams.video[0]
-            # Random frames gain nothing from a decoder's own threads, and each of those holds buffers.
-            self._stream.codec_context.thread_count = 1
+            self._container = av.open(str(path), "r", container_options=CONTAINERS, metadata_errors="replace")
+        # A stream whose codec is unknown has no context.
+        if not (self._container.streams.video and self._container.streams.video[0].codec_context):
+            self.close()
+            raise UserError(f"{path} holds no video that can be decoded. {AGAIN}")
+        self._stream = self._container.streams.video[0]
+        decoder = self._stream.codec_context
+        if decoder.width * decoder.height > MAX_PIXELS:
+            size = f"{decoder.width} x {decoder.height}"
+            self.close()
+            raise UserError(f"The video {path} has {size} pixels, and the limit is {MAX_PIXELS:,}. Scale it down.")
+        # Random frames gain nothing from a decoder's own threads, and each of those holds buffers.
+        decoder.thread_count = 1
+        decoder.options = {"max_pixels": str(MAX_PIXELS)}  # For frames that are larger than the header says.
         self.period = 1 / float(self._stream.average_rate or fps)
-        self.frame_bytes = 3 * self._stream.codec_context.width * self._stream.codec_context.height
+        self.frame_bytes = 3 * decoder.width * decoder.height
         self._tick = float(self._stream.time_base or 1)
         self._converter = VideoReformatter()
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._frame: av.VideoFrame | None = None
 
     def close(self) -> None:
-        self._frames, self._frame = iter(()), None
+        self.rewind()
         self._container.close()
+
+    def rewind(self) -> None:
+        """Forget the place, as is needed after an error. The next `approach` seeks."""
+        self._frames, self._frame = iter(()), None
 
     def span(self) -> tuple[float, float]:
         """The times of the first frame and the last. A header outlives a cut, so this reads the last packets."""
@@ -68,14 +81,19 @@ class Movie:
                 return self._frame.time
         raise self._no_frame(time)
 
-    def advance(self, time: float) -> np.ndarray:
-        """Decode up to the frame at `time`, and return it: [height, width, 3] RGB."""
+    def reach(self, time: float) -> av.VideoFrame:
+        """Decode up to the frame at `time`."""
         with self._reading():
             while self._frame is not None and self._frame.time < time - self.period / 2:
                 self._frame = next(self._frames, None)
-            if self._frame is None or self._frame.time > time + self.period * 0.99:
-                raise self._no_frame(time)
-            return self._converter.reformat(self._frame, format="rgb24").to_ndarray().copy()
+        if self._frame is None or self._frame.time > time + self.period * 0.99:
+            raise self._no_frame(time)
+        return self._frame
+
+    def advance(self, time: float) -> np.ndarray:
+        """`reach` a frame and return its pixels: [height, width, 3] RGB."""
+        with self._reading():
+            return self._converter.reformat(self.reach(time), format="rgb24").to_ndarray().copy()
 
     def _no_frame(self, time: float) -> UserError:
         return UserError(f"The video {self.path} has no frame at {time:.3f} s. {AGAIN}")

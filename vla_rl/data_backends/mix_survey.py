@@ -1,0 +1,52 @@
+"""check-data for a mix: each source's own survey, and what only shows when they are taken together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vla_rl.data_backends.mix_parts import Part, draws_of
+from vla_rl.errors import UserError
+
+Summary = dict[str, Any]
+
+
+def survey(parts: Sequence[Part], show: int, fault: Callable[[str], None]) -> Summary:
+    weight = sum(part.weight for part in parts)
+    sources = [{"label": part.label, "share": part.weight / weight} | _survey(part, show, fault) for part in parts]
+    _check_robots(sources, fault)
+    if all(sizes := [source.get("frames") or source.get("rows", 0) for source in sources]):
+        try:
+            draws_of(parts, sizes)
+        except UserError as error:
+            fault(str(error))
+    counted = [key for key in ("rows", "episodes", "frames") if any(key in source for source in sources)]
+    return {key: sum(source.get(key, 0) for source in sources) for key in counted} | {"sources": sources}
+
+
+def _survey(part: Part, show: int, fault: Callable[[str], None]) -> Summary:
+    def named(message: str) -> None:
+        fault(f"{part.name}: {message}")
+
+    try:
+        return part.backend.survey(part.config, show, named)
+    except UserError as error:
+        named(str(error))
+        return {}
+
+
+def _check_robots(sources: Sequence[Summary], fault: Callable[[str], None]) -> None:
+    """Datasets with one robot's name share its statistics, so a policy refuses them unless they are laid out alike."""
+    firsts: dict[str, Summary] = {}
+    for source in (source for source in sources if source.get("action")):
+        first = firsts.setdefault(source["robot"], source)
+        for (kind, mine), theirs in zip(_layout(source).items(), _layout(first).values(), strict=True):
+            if len(mine) != len(theirs) or (mine != theirs and sorted(mine) == sorted(theirs)):
+                fault(
+                    f"data.sources: '{first['label']}' and '{source['label']}' are both of the robot "
+                    f"'{source['robot']}', but have the {kind} [{', '.join(theirs)}] and [{', '.join(mine)}]. "
+                    "Select the same in the same order, or give one source another name with robot:."
+                )
+
+
+def _layout(source: Summary) -> dict[str, list[str]]:
+    states = source["state"]["names"] if source["state"] else []
+    return {"actions": source["action"]["names"], "states": states, "cameras": list(source["cameras"])}
