@@ -24,26 +24,42 @@ class AdapterSettings:
 
 
 @dataclass
-class TextConfig(AdapterConfig):
+class LoadingConfig(AdapterConfig):
     processor: dict[str, Any] = setting({}, "Passed to the processor, such as adapter.processor.max_pixels=200704.")
-    chat_template: bool = setting(True, "Put text prompts into the model's chat template, if it has one.")
-    template: dict[str, Any] = setting({}, "Passed to the chat template, such as enable_thinking.")
-    max_prompt_tokens: int | None = setting(None, "Longer rows are skipped and counted. Unset: the context.", low=1)
     trust_remote_code: bool = setting(False, "Run the code that comes with the model.", free=True)
 
 
 @dataclass
-class AutoregressiveConfig(TextConfig):
-    packing: bool = setting(True, "Process a group's prompt once, where the architecture allows.", free=True)
+class TextConfig(LoadingConfig):
+    chat_template: bool = setting(True, "Put text prompts into the model's chat template, if it has one.")
+    template: dict[str, Any] = setting({}, "Passed to the chat template, such as enable_thinking.")
+    max_prompt_tokens: int | None = setting(None, "Longer rows are skipped and counted. Unset: the context.", low=1)
+
+
+@dataclass
+class DecoderConfig(LoadingConfig):
+    """How a decoder is run, whether it writes text or feeds a robot's head."""
+
+    packing: bool = setting(True, "Put several inputs in one row, and a shared prompt once, if possible.", free=True)
     attention: str = setting("auto", "For the vision tower and plain rows: auto, sdpa, eager, ...", free=True)
     liger: bool = setting(True, "Use Liger's kernels on CUDA.", free=True)
 
 
 @dataclass
-class VLMConfig(AutoregressiveConfig):
+class VisionConfig(AdapterConfig):
     freeze_vision: bool | None = setting(
         None, "Leave the vision tower and its connector as they are. Unset: under LoRA."
     )
+
+
+@dataclass
+class AutoregressiveConfig(DecoderConfig, TextConfig):
+    pass
+
+
+@dataclass
+class VLMConfig(VisionConfig, AutoregressiveConfig):
+    pass
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from vla_rl.config import exports
-from vla_rl.config.adapters import AdapterSettings
+from vla_rl.config.adapters import AdapterSettings, DecoderConfig, VisionConfig
 from vla_rl.config.schema import AdapterConfig, setting
 
 
@@ -17,20 +17,14 @@ class RobotConfig(AdapterConfig):
 
 
 @dataclass
-class HeadedConfig(RobotConfig):
+class HeadedConfig(VisionConfig, DecoderConfig, RobotConfig):
     model: str | None = setting(None, "A VLM's Hub id or folder, or an export. Unset: the small built-in backbone.")
     chunk: int = setting(8, "Actions per decision.", low=1, shape=True)
     width: int = setting(256, "Of the head; a multiple of 32.", low=32, shape=True)
     depth: int = setting(2, "Layers in the head.", low=1, shape=True)
     image_size: int = setting(48, "What the built-in backbone resizes cameras to.", low=8, shape=True)
     state_floor: float = setting(0.01, "The least std that a state dimension is divided by.", above=0, shape=True)
-    processor: dict[str, Any] = setting({}, "Passed to the VLM's processor.")
     freeze_backbone: bool = setting(False, "Train the head alone. The VLM then runs once per observation.")
-    freeze_vision: bool | None = setting(None, "Leave the VLM's vision tower as it is. Unset: under LoRA.")
-    packing: bool = setting(True, "Put several observations in one row, where the VLM allows.", free=True)
-    attention: str = setting("auto", "For the vision tower and plain rows: auto, sdpa, eager, ...", free=True)
-    liger: bool = setting(True, "Use Liger's kernels on CUDA.", free=True)
-    trust_remote_code: bool = setting(False, "Run the code that comes with the model.", free=True)
 
 
 @dataclass
@@ -71,7 +65,7 @@ class FlowConfig(HeadedConfig, FlowMatchingConfig):
 
 
 @dataclass
-class PI0AdapterConfig(FlowMatchingConfig):
+class PI0AdapterConfig(VisionConfig, FlowMatchingConfig):
     denoising_steps: int = setting(10, "Steps from noise to a chunk.", low=1)
     stochastic: str = setting(
         "one", "Which steps RL samples and trains: all, or one at random.", choices=("all", "one")
@@ -79,7 +73,6 @@ class PI0AdapterConfig(FlowMatchingConfig):
     greedy_noise: float = setting(1.0, "The std of the starting noise in greedy decoding.", low=0, free=True)
     processor: dict[str, Any] = setting({}, "Passed to the processor.")
     freeze_backbone: bool = setting(False, "Train the action expert alone.")
-    freeze_vision: bool | None = setting(None, "Leave the vision tower as it is. Unset: under LoRA.")
 
 
 class RobotSettings(AdapterSettings):

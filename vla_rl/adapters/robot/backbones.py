@@ -14,9 +14,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vla_rl.config.adapters import VLMConfig
+from vla_rl.config.exports import is_export
 from vla_rl.records import Observation
 
 WORD_BUCKETS, WORD_SIZE, CHANNELS, KEYPOINTS, STRIDE = 1024, 32, 32, 4, 3
+SPLITTING = "do_image_splitting"
 
 
 class Features(NamedTuple):
@@ -87,9 +89,13 @@ def vlm_adapter(config: Any, model: str, device: torch.device, dtype: torch.dtyp
 
     shared = {field.name: getattr(config, field.name) for field in fields(VLMConfig) if hasattr(config, field.name)}
     adapter = VLMAdapter(replace(VLMConfig(**shared), model=model), device, dtype)
-    return (
-        Qwen25VLAdapter(adapter.config, device, dtype) if adapter.model_config.model_type == "qwen2_5_vl" else adapter
-    )
+    if adapter.model_config.model_type == "qwen2_5_vl":
+        return Qwen25VLAdapter(adapter.config, device, dtype)
+    # Tiling makes 17 images of even a small frame. An export's processor was saved as the policy was trained.
+    is_open = SPLITTING not in config.processor and not is_export(config.model)
+    if is_open and getattr(getattr(adapter.processor, "image_processor", None), SPLITTING, False):
+        return VLMAdapter(replace(adapter.config, processor=config.processor | {SPLITTING: False}), device, dtype)
+    return adapter
 
 
 def padded(rows: Sequence[Tensor]) -> Features:
