@@ -57,7 +57,7 @@ def read(place: str | None, kind: str, config_class: Any, read_robot: Callable[[
             raise ValueError("it has no robot")
         settings = {name: value for name, value in saved["settings"].items() if name in _travelling(config_class)}
         return Export(settings, saved["fitted"])
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"Cannot read the action statistics in {path}: {one_line(error)}. Export again.") from error
 
 

@@ -11,7 +11,7 @@ import re
 import sys
 from collections import OrderedDict, UserDict
 from functools import cache
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,17 @@ def _is_record(cls: Any) -> bool:
     return is_named_tuple or dataclasses.is_dataclass(cls) or issubclass(cls, UserDict | Reply | SimpleNamespace)
 
 
+def _is_batch(cls: type) -> bool:
+    """The one kind of record whose constructor runs. Its other attributes are a tokenizer's, which cannot travel."""
+    return cls.__module__.startswith("transformers.") and cls.__name__ in ("BatchEncoding", "BatchFeature")
+
+
+def _count(shape: list[int]) -> int:
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape} is not a shape")
+    return math.prod(shape)
+
+
 def _find(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
@@ -127,7 +138,7 @@ class _Writer:
         body: Any = None
         name, fields = _name(cls), dict(getattr(value, "__dict__", {}))
         if isinstance(value, UserDict):
-            body, fields = dict(value), {}
+            body, fields = dict(fields.pop("data")), {} if _is_batch(cls) else fields
         elif isinstance(value, str | tuple | dict):
             body = "".join(value) if isinstance(value, str) else dict(value) if isinstance(value, dict) else list(value)
         elif dataclasses.is_dataclass(value) and hasattr(cls, "__slots__"):
@@ -168,9 +179,10 @@ class _Reader:
 
     def _tensor(self, offset: int, type_name: str, shape: list[int], accelerated: bool) -> Tensor:
         dtype = vars(torch)[type_name.removeprefix("torch.")]
-        if not isinstance(dtype, torch.dtype) or min(shape, default=0) < 0:
-            raise ValueError(f"there is no tensor of {type_name} and {shape}")
-        raw = self._span(offset, math.prod(shape) * dtype.itemsize)
+        # A quantized tensor with no quantizer crashes the process.
+        if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):
+            raise ValueError(f"there is no tensor of {type_name}")
+        raw = self._span(offset, _count(shape) * dtype.itemsize)
         tensor = torch.frombuffer(raw, dtype=dtype).view(shape) if len(raw) else torch.empty(shape, dtype=dtype)
         return tensor.to(self._device) if accelerated else tensor
 
@@ -178,7 +190,7 @@ class _Reader:
         if not re.fullmatch(rf"[<>|][{ARRAY_KINDS}]\d+", type_name):
             raise ValueError(f"there is no array of {type_name}")
         dtype = np.dtype(type_name)
-        return np.frombuffer(self._span(offset, math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+        return np.frombuffer(self._span(offset, _count(shape) * dtype.itemsize), dtype).reshape(shape)
 
     def _scalar(self, offset: int, type_name: str, shape: list[int]) -> Any:
         return self._array(offset, type_name, shape)[()]
@@ -188,7 +200,7 @@ class _Reader:
 
     def _image(self, mode: str, size: list[int], pixels: Any, palette: list[int] | None) -> Image.Image:
         raw, (width, height) = self.read(pixels), size
-        if width * height > 8 * len(raw):
+        if _count([width or 1, height or 1]) > max(8 * len(raw), 2**16):
             raise ValueError("an image is cut short")
         image = Image.frombytes(mode, (width, height), raw)
         if palette:
@@ -202,7 +214,7 @@ class _Reader:
         if (cls := _find(name)) is None:
             raise ValueError(f"{name} is not a record class that this process has loaded")
         body = self.read(node)
-        if issubclass(cls, UserDict):
+        if _is_batch(cls):
             return cls(dict(body))
         base: Any = next(
             one for one in (str, tuple, OrderedDict, dict, SimpleNamespace, object) if issubclass(cls, one)
@@ -210,10 +222,16 @@ class _Reader:
         record = base.__new__(cls, body) if base in (str, tuple) else base.__new__(cls)
         for key, value in body.items() if isinstance(record, dict) else ():
             base.__setitem__(record, key, value)
+        if isinstance(record, UserDict):
+            vars(record)["data"] = dict(body)
         for key, value in fields.items():
             if key.startswith("__"):
                 raise ValueError(f"{key} is not a field")
-            object.__setattr__(record, key, self.read(value))
+            # Not `setattr`, which would run a property.
+            if isinstance(slot := getattr(cls, key, None), MemberDescriptorType):
+                slot.__set__(record, self.read(value))
+            else:
+                vars(record)[key] = self.read(value)
         return record
 
     _MAKERS: Any = {  # noqa: RUF012

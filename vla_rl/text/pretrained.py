@@ -1,6 +1,7 @@
 """Loading from a Hub id or a folder, with errors that say what to do."""
 
 import inspect
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
@@ -15,6 +16,12 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from vla_rl.errors import UserError, one_line, unknown
 
+FOR_THE_LOADER = {
+    *("trust_remote_code", "auto_map", "code_revision", "config", "gguf_file", "tokenizer_type", "subfolder"),
+    *("revision", "cache_dir", "force_download", "local_files_only", "proxies", "token", "repo_type", "user_agent"),
+}
+"""Keywords of `from_pretrained` that choose what is loaded, and from where. They are no options of a processor."""
+
 
 @contextmanager
 def loading(name: str, key: str = "adapter.model") -> Iterator[None]:
@@ -22,6 +29,11 @@ def loading(name: str, key: str = "adapter.model") -> Iterator[None]:
         raise UserError(f"{key}={name}: there is no such folder. Give a model's folder or a Hub id.")
     try:
         yield
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{key}={name} has pickled weights that are damaged or hold more than tensors, and loading those could run "
+            "code. Use a copy in safetensors."
+        ) from error
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if "trust_remote_code=True" in str(error):
             raise untrusted(name, key) from error
@@ -39,6 +51,9 @@ def untrusted(name: str, key: str = "adapter.model") -> UserError:
 
 
 def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_remote_code: bool) -> Any:
+    if misplaced := sorted(FOR_THE_LOADER & options.keys()):
+        remedy = "Set adapter.trust_remote_code." if "trust_remote_code" in misplaced else "Remove it."
+        raise UserError(f"adapter.processor.{misplaced[0]} is not an option of the processor. {remedy}")
     # YAML reads 1e6 as a float, which a number of pixels may not be.
     options = {k: int(v) if k.endswith("_pixels") and isinstance(v, float) else v for k, v in options.items()}
     with loading(name):
@@ -56,10 +71,11 @@ def load_processor(auto_class: Any, name: str, options: dict[str, Any], trust_re
 def load_model(auto_class: Any, name: str, trust_remote_code: bool, key: str = "adapter.model") -> Any:
     """In the checkpoint's own type, in which the weights are mapped from their files rather than read."""
     with loading(name, key):
-        if trust_remote_code:
-            classes = getattr(AutoConfig.from_pretrained(name, trust_remote_code=True), "auto_map", None) or {}
-            if auto_class.__name__ in classes:
-                _modernize(get_class_from_dynamic_module(classes[auto_class.__name__], name))
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if not trust_remote_code and _names_a_kernel(config):
+            raise untrusted(name, key)
+        if trust_remote_code and auto_class.__name__ in (classes := getattr(config, "auto_map", None) or {}):
+            _modernize(get_class_from_dynamic_module(classes[auto_class.__name__], name))
         model, report = auto_class.from_pretrained(
             name, dtype="auto", trust_remote_code=trust_remote_code, use_kernels=False, output_loading_info=True
         )
@@ -72,6 +88,12 @@ def load_model(auto_class: Any, name: str, trust_remote_code: bool, key: str = "
         raise UserError(f"{key}={name} is an encoder-decoder model. Those are not supported.")
     _restore_constants(model, auto_class, trust_remote_code)
     return model
+
+
+def _names_a_kernel(config: Any) -> bool:
+    """Whether config.json asks for attention from a Hub repository, which building the model would import."""
+    parts = [part for key in config.sub_configs if (part := getattr(config, key, None)) is not None]
+    return "/" in str(config._attn_implementation) or any(map(_names_a_kernel, parts))
 
 
 def _modernize(remote: Any) -> None:

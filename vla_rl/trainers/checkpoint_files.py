@@ -5,9 +5,11 @@ tensor. Any number of ranks can therefore read what any other number wrote.
 """
 
 import json
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +50,11 @@ def checksums(checkpoint: Path) -> dict[str, str]:
     """By file name, as they were when it was written."""
     try:
         recorded = json.loads((checkpoint / CHECKSUMS_FILE).read_text())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise Damaged(checkpoint, f"{CHECKSUMS_FILE}: {one_line(error)}") from error
-    if not (isinstance(recorded, dict) and recorded and all(Path(name).name == name for name in recorded)):
+    if not (
+        isinstance(recorded, dict) and recorded and all(re.fullmatch(r"\w[\w.-]{0,99}", name) for name in recorded)
+    ):
         raise Damaged(checkpoint, f"{CHECKSUMS_FILE} does not list its files")
     for path in (*checkpoint.glob("[!.]*.safetensors"), *checkpoint.glob("carried-*")):
         if path.name not in recorded:
@@ -61,6 +65,11 @@ def checksums(checkpoint: Path) -> dict[str, str]:
 def verify(checkpoint: Path, names: Iterable[str]) -> None:
     recorded = checksums(checkpoint)
     for name in names:
+        if name not in recorded:
+            raise Damaged(checkpoint, f"{CHECKSUMS_FILE} does not list {name}")
+        # Reading a pipe or a device would never end.
+        if (checkpoint / name).exists() and not (checkpoint / name).is_file():
+            raise Damaged(checkpoint, f"{name} is not a plain file")
         try:
             found = checksum(checkpoint / name)
         except OSError as error:
@@ -71,6 +80,10 @@ def verify(checkpoint: Path, names: Iterable[str]) -> None:
 
 def files_of(checkpoint: Path, part: str) -> list[str]:
     return [name for name in checksums(checkpoint) if name.startswith(f"{part}-")]
+
+
+def _length(rows: Any) -> int:
+    return (rows.get_shape() or [1])[0]
 
 
 class Part:
@@ -84,15 +97,24 @@ class Part:
             try:
                 file = safe_open(checkpoint / file_name, "pt")
                 for name, (start, shape) in json.loads(file.metadata()["places"]).items():
-                    self.shapes[name] = tuple(shape)
-                    self._pieces[name].append((start, file.get_slice(name)))
-            except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+                    self._add(name, file.get_slice(name), start, tuple(shape))
+            except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
                 raise Damaged(checkpoint, f"{file_name}: {one_line(error)}") from error
+
+    def _add(self, name: str, rows: Any, start: int, shape: tuple[int, ...]) -> None:
+        own, end = tuple(rows.get_shape()), start + _length(rows)
+        fits = self.shapes.setdefault(name, shape) == shape and (len(own), own[1:]) == (len(shape), shape[1:])
+        if not (fits and type(start) is int and 0 <= start <= end <= (shape or (1,))[0]):
+            raise ValueError(f"its rows of {name} do not fit the whole tensor")
+        self._pieces[name].append((start, rows))
 
     def fill(self, name: str, shard: Shard) -> None:
         if self.shapes.get(name) != shard.shape:
             raise self.misfit(name)
-        filled = sum(shard.take(rows, start, (rows.get_shape() or [1])[0]) for start, rows in self._pieces[name])
+        spans = sorted((start, start + _length(rows)) for start, rows in self._pieces[name] if _length(rows))
+        if any(start < end for (_, end), (start, _) in pairwise(spans)):
+            raise Damaged(self._checkpoint, f"some rows of {name} come twice")
+        filled = sum(shard.take(rows, start, _length(rows)) for start, rows in self._pieces[name])
         if filled != shard.values.numel():
             raise Damaged(self._checkpoint, f"some rows of {name} are missing")
 

@@ -84,7 +84,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         version = state["format_version"]
         if version == FORMAT_VERSION and not isinstance(state.get("fitted"), dict):
             raise ValueError("it lacks 'fitted', the adapter's statistics")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise Damaged(checkpoint, f"{STATE_FILE}: {one_line(error)}") from error
     if version != FORMAT_VERSION:
         raise UserError(
@@ -104,5 +104,13 @@ def load(checkpoint: Path, part: str, tensors: dict[str, Tensor]) -> None:
 
 def read_carried(checkpoint: Path) -> dict[int, bytes]:
     """The unfinished groups of all ranks, by draw."""
-    parts = [wire.decode((checkpoint / name).read_bytes()) for name in files_of(checkpoint, "carried")]
-    return {draw: group for part in parts for draw, group in part.items()}
+    groups: dict[int, bytes] = {}
+    for name in files_of(checkpoint, "carried"):
+        try:
+            part = wire.decode((checkpoint / name).read_bytes())
+        except (OSError, wire.Unreadable) as error:
+            raise Damaged(checkpoint, f"{name}: {one_line(error)}") from error
+        if not (isinstance(part, dict) and all(isinstance(group, bytes) for group in part.values())):
+            raise Damaged(checkpoint, f"{name} holds no groups")
+        groups |= part
+    return groups
