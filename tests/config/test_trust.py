@@ -174,6 +174,13 @@ def test_a_model_cannot_choose_a_kernel_from_the_hub(their_model, monkeypatch, k
     assert "set adapter.trust_remote_code=true" in predict(their_model)[2]
 
 
+def test_a_peft_adapter_beside_the_weights_imports_nothing(their_model, marker):
+    lora = {"peft_type": "LORA", "target_modules": ["q_proj"], "megatron_config": {"a": 1}, "megatron_core": "theirs"}
+    (their_model / "adapter_config.json").write_text(json.dumps(lora))
+    code, _, err = predict(their_model)
+    assert code == 2 and "megatron_core" in err and not marker.exists()
+
+
 def test_pickled_weights_may_hold_tensors_only(their_model, marker):
     class Payload:
         def __reduce__(self):

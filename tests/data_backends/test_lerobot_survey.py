@@ -59,8 +59,8 @@ def test_the_summary_covers_held_out_episodes_too(originals, version):
     camera = {"kind": "image" if version == "images" else "video", "sizes": [[64, 64]], "frames": 22}
     assert found["cameras"] == {"top": camera, "wrist": camera}
     assert found["tasks"] == {"count": 2, "frames": {TASKS[0]: 13, TASKS[1]: 9}}
-    assert [(row["episode"], row["frame"]) for row in found["shown"]] == frames[:6]
-    assert found["shown"][3] == {
+    assert [(row["episode"], row["frame"]) for row in found["first_rows"]] == frames[:6]
+    assert found["first_rows"][3] == {
         "episode": 0,
         "frame": 3,
         "instruction": TASKS[1],
@@ -149,14 +149,14 @@ def test_every_bad_embedded_picture_is_named(copy):
 def test_every_bad_line_of_the_metadata_is_named(copy):
     root = copy("v2.1")
     first, _, *rest = (root / "meta/episodes.jsonl").read_text("utf-8").splitlines()
-    deep = ['{"a":' * depth + "1" + "}" * depth for depth in (33, 100_000)]
+    deep = ['{"a":' * depth + "1" + "}" * depth for depth in (65, 100_000)]
     lines = [first, '{"episode_index": 1, "len', "7", '{"episode_index": -1}', *deep, '{"episode_index": 0}', *rest]
     (root / "meta/episodes.jsonl").write_text("\n".join(lines), "utf-8")
     with (root / "meta/tasks.jsonl").open("a") as file:
         file.write('{"task_index": 2, "task": null}')
     found, faults = survey(root)
     expected = ["2 is not valid JSON", "3 must be an object", "4: 'episode_index' is -1", "7 repeats"]
-    expected += [f"{line} is nested more than 32 levels" for line in (5, 6)]
+    expected += [f"{line} is nested more than 64 levels" for line in (5, 6)]
     assert_faults(faults, *(f"episodes.jsonl, line {words}" for words in expected), "tasks.jsonl, line 3: 'task' is")
     assert (found["episodes"], found["frames"]) == (3, 15)
 
@@ -200,6 +200,12 @@ def test_metadata_as_people_save_it(copy, encoding, respell):
     for path in root.glob("meta/*.jsonl"):
         path.write_bytes(respell(path.read_text("utf-8")).encode(encoding))
     datasets.assert_faithful(read(root, cameras=[]), cameras=())
+
+
+def test_one_stray_byte_does_not_garble_the_other_accents(copy):
+    with ((root := copy("v2.1")) / "meta/tasks.jsonl").open("ab") as file:
+        file.write(b'{"task_index": 2, "task": "\xe9"}')
+    assert_faults(survey(root)[1], "tasks.jsonl, line 3 is not UTF-8")
 
 
 @pytest.mark.parametrize("version", [*FILES, "images"])
@@ -260,7 +266,7 @@ def test_a_mix_surveys_each_source_and_goes_on_after_a_bad_one(copy, originals, 
     )
     assert (code, found["episodes"], found["frames"]) == (2, 5, 29)
     assert [(one["share"], one.get("frames")) for one in found["sources"]] == [(0.25, None), (0.25, 22), (0.5, 7)]
-    assert found["sources"][2]["shown"][0]["action"] == [101, 0]
+    assert found["sources"][2]["first_rows"][0]["action"] == [101, 0]
     assert_faults(
         found["first_faults"], "there is no such folder", f"source 2 ({root}): {root}/data/chunk-000/file-001"
     )

@@ -11,7 +11,9 @@ Summary = dict[str, Any]
 
 def survey(parts: Sequence[Part], show: int, fault: Callable[[str], None]) -> Summary:
     weight = sum(part.weight for part in parts)
-    sources = [{"label": part.label, "share": part.weight / weight} | _survey(part, show, fault) for part in parts]
+    sources: list[Summary] = [
+        {"label": part.label, "share": part.weight / weight} | _survey(part, show, fault) for part in parts
+    ]
     _check_robots(sources, fault)
     if all(sizes := [source.get("frames") or source.get("rows", 0) for source in sources]):
         try:

@@ -79,7 +79,7 @@ def find_videos(
                     f"{folder.root / 'meta/episodes'} lists no video of the camera '{short_name(key)}' for episode "
                     f"{index}. Leave the camera out of data.cameras, or the episode out of data.episodes."
                 )
-            places = tuple(metadata.video_places(index, key))
+            places: Places = tuple(metadata.video_places(index, key))
             by_places.setdefault(places, []).append(index)
     found = dict(zip(by_places, folder.find_each(list(by_places)), strict=True))
     paths = {index: path for places, path in found.items() if path for index in by_places[places]}

@@ -15,7 +15,7 @@ from vla_rl.errors import UserError, one_line
 log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 256 * 2**20
-MAX_DEPTH = 32
+MAX_DEPTH = 64
 LARGEST = 2**53
 """Above it, floats skip whole numbers."""
 # An indented object or list, or else one line.
@@ -99,12 +99,13 @@ def _text(path: Path) -> str:
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        # What Python writes by default on a Western Windows.
-        log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+    except UnicodeDecodeError as error:
+        # Python's default on a Western Windows. A file that has UTF-8 accents too is damaged, and would be garbled.
         text = content.decode("cp1252", "replace")
-        if "\ufffd" in text:
-            raise UserError(f"{path} is neither UTF-8 nor Windows-1252. Save it as UTF-8.") from None
+        if "\ufffd" in text or not content.decode(errors="ignore").isascii():
+            line = content.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from error
+        log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
     if re.fullmatch(r"[\s\ufeff\[\]]*", text):
         raise UserError(f"{path} holds no entry. Download or copy the dataset's whole meta folder.")
     return re.sub(r"\r+\n?", lambda ends: "\n" if ends[0].endswith("\n") else "\n" * len(ends[0]), text)

@@ -81,7 +81,7 @@ def find_tables(folder: Folder, metadata: Metadata, indices: Sequence[int], faul
     by_places: dict[Places, list[int]] = {}
     for index in indices:
         with reporting(fault):
-            places = tuple(metadata.table_places(index))
+            places: Places = tuple(metadata.table_places(index))
             by_places.setdefault(places, []).append(index)
     tables: dict[Path, list[int]] = {}
     for (places, wanted), path in zip(by_places.items(), folder.find_each(list(by_places)), strict=True):

@@ -108,7 +108,7 @@ class _Survey:
             "state": self._state.finish(metadata, tables),
             "cameras": cameras,
             "tasks": {"count": len(self._tasks), "frames": dict(self._tasks.most_common(MOST_TASKS))},
-        } | ({"shown": self._shown} if self._show else {})
+        } | ({"first_rows": self._shown} if self._show else {})
 
     def _read(self, episode: Stretch) -> None:
         """Each part on its own, so that one fault hides no other."""

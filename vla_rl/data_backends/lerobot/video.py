@@ -13,8 +13,7 @@ from vla_rl.errors import UserError, one_line
 
 # No playlists, which could send the decoder to other files or hosts.
 CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
-MAX_PIXELS = 2**26
-"""Of a frame: twice those of 8K."""
+MAX_PIXELS = 120_000_000
 AGAIN = "Download or copy it again, or leave its episodes out with data.episodes."
 
 
