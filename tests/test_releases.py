@@ -25,9 +25,8 @@ def test_a_release_s_commands_and_keys_remain(release):
 
 def test_a_released_language_model_answers_as_it_did_and_exports(release):
     answer = expected(release, "text")["predicted"]
-    assert (
-        predicted(release, "text") == answer != predicted(release, "text", "adapter=causal_lm", "adapter.model=llama")
-    )
+    assert predicted(release, "text") == answer
+    assert predicted(release, "text", "adapter=causal_lm", "adapter.model=llama") != answer
     command("export", f"run={release}/text", f"adapter.model={release}/llama", f"output={release}/export")
     assert predicted(release, "text", "adapter=causal_lm", "adapter.model=export") == answer
 
@@ -41,7 +40,8 @@ def test_a_released_robot_and_its_export_act_as_they_did(release, source):
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_a_released_run_continues_as_it_would_have(release, name):
     figures = expected(release, name)["continued"]
-    assert all(figures) and continued(release, name) == pytest.approx(figures, rel=1e-2, abs=1e-5)
+    assert all(figures[1::4]), "with no loss, a run would stand still in any release"
+    assert continued(release, name) == pytest.approx(figures, rel=1e-2, abs=1e-5)
 
 
 def test_a_released_run_gets_a_report(release):

@@ -1,6 +1,6 @@
 """Writes what later releases must still read: `python -m tools.release_fixture EMPTY_FOLDER`.
 
-The runs are trained in that folder, whose path stays in their settings, and are then copied to tests/released/<version>/.
+The runs are trained in that folder, whose path stays in their settings, and then copied to tests/released/.
 """
 
 import json

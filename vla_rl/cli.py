@@ -36,9 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 0, 2 after a user's mistake, or 128 + a signal that stopped it."""
     command, *settings = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # The console script, unlike `python -m`, does not find a user's `module:name` in the working folder.
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         if command == "--version":
             print(__version__)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
 from pathlib import Path
@@ -86,6 +87,7 @@ def anchored(name: str) -> str:
 def load_plugin(kind: str, name: str) -> Any:
     """The object that `kind=name` stands for. For a Gymnasium id or class, that is the env that wraps it."""
     if kind == "env" and is_gymnasium_id(name):
+        _look_in_working_folder(name)
         return load_target(kind, GYMNASIUM)
     found = load_target(kind, name)
     is_gymnasium = any(base.__module__ == "gymnasium.core" for base in getattr(found, "__mro__", ()))
@@ -108,6 +110,7 @@ def load_target(kind: str, name: str) -> Any:
     place, _, attribute = target_of(kind, name).rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise UserError(f"{kind}={name}: there is no file {place}. Check the path.")
+    _look_in_working_folder(name)
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -116,6 +119,12 @@ def load_target(kind: str, name: str) -> Any:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise unknown(f"{kind} in {place}:", attribute, own)
     return getattr(module, attribute)
+
+
+def _look_in_working_folder(name: str) -> None:
+    """As `python -m` does, but only once the user names code: the folder may be a stranger's run."""
+    if names_code(name) and not name.startswith("vla_rl.") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def _entry_point(kind: str, name: str) -> str:

@@ -50,6 +50,7 @@ def edit(path, change):
     [
         *(("adapter", [one, "run=run"]) for one in ("validate", "predict", "export", "serve", "record")),
         ("adapter", ["train", "init=run"]),
+        ("adapter", ["train", "config=run/config.yaml"]),
         ("adapter", ["train", "init=gone", "output=run"]),
         *(("data", [one, "run=run"]) for one in ("validate", "check-data")),
         *(("env", [one, "run=run"]) for one in ("validate", "record")),
@@ -58,8 +59,19 @@ def edit(path, change):
 )
 def test_no_command_imports_a_saved_name(tmp_path, marker, key, arguments, name):
     (saved(tmp_path / "run", **{key: name}, trust_code=True) / "init").mkdir()
-    assert "trust_code=true" in refusal(*arguments)
+    (tmp_path / "run/checkpoints").mkdir()
+    assert ("Pass it again" if PLACE in name else "trust_code=true") in refusal(*arguments)
     assert not marker.exists()
+
+
+def test_the_working_folder_is_searched_only_for_code_that_was_named(tmp_path, marker):
+    sys.path[:] = [place for place in sys.path if place not in ("", str(tmp_path))]
+    (installed := tmp_path / "theirs-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[vla_rl.adapter]\nplanted = theirs:Thing\n")
+    assert "Unknown adapter 'planted'" in refusal("predict", f"run={saved(tmp_path, adapter='planted')}")
+    assert not marker.exists()
+    assert "Unknown adapter in" in refusal("predict", "adapter=theirs:Thing") and marker.exists()
 
 
 @pytest.mark.parametrize("name", ["theirs.py:Thing", "theirs:Thing"])
@@ -86,7 +98,6 @@ def test_with_trust_the_same_name_is_imported(tmp_path, marker, name):
         ("data: {name: mix, sources: [&one {name: 'theirs:Thing'}, *one]}", "data.sources (with name: theirs:Thing)"),
         ("env: {name: Pendulum-v1, options: {env_id: 'theirs:Thing-v0'}}", "env.options (with env_id: theirs:Thing"),
         ("env: {name: Pendulum-v1, options.a: {b: [theirs.py]}}", "env.options.a (with b: theirs.py)"),
-        (f"data: {{name: prompts, path: '{PLACE}rows'}}", f"data.path={PLACE}rows"),
     ],
 )
 def test_a_saved_run_gives_itself_no_permission(tmp_path, marker, lines, words):

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from vla_rl.config.layers import read_arguments, text_of
+from vla_rl.config.layers import Layer, read_arguments, text_of
 from vla_rl.errors import UserError, describe, unknown
 from vla_rl.parallel.world import World
 from vla_rl.report.findings import examine
@@ -28,7 +26,7 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
         for key in (argument.partition("=")[0] for argument in arguments):
             if key not in KEYS:
                 raise unknown("setting for report", key, KEYS)
-        places, output = _places(text_of(given, "run")), text_of(given, "output")
+        places, output = _places(given), text_of(given, "output")
         return [write(places, Path(output).expanduser() if output else None)] if world.is_main else []
 
 
@@ -58,13 +56,11 @@ def refresh(folder: Path) -> None:
         log.info("Wrote %s.%s", result["report"], f" It warns of: {ills}." if ills else "")
 
 
-def _places(text: str | None) -> list[str]:
+def _places(given: Layer) -> list[str]:
+    text = text_of(given, "run")
     if text and (not text.startswith("[") or Path(text).is_dir()):
         return [text]
-    try:
-        places = yaml.load(text or "", yaml.BaseLoader)  # It leaves a folder called 007 as it is.
-    except yaml.YAMLError:
-        places = None
+    places = text and given["run"].parts
     if not (isinstance(places, list) and places and all(place and isinstance(place, str) for place in places)):
         raise UserError("report needs run=, a run's folder, or several as in run=[runs/a,runs/b].")
     return places

@@ -190,7 +190,8 @@ def _copy_init(config: Config, path: Path) -> None:
         weights.copy_export(finished, path)
     else:
         # The adapter is this run's, which the user has typed or trusted.
-        remote = [f"adapter.{key}={value}" for key, value in vars(config.adapter).items() if key == "trust_remote_code"]
+        own = vars(config.adapter)
+        remote = [f"adapter.{key}={own[key]}" for key in ("trust_remote_code", "attention") if key in own]
         with blaming(f"init={config.init}"):
             earlier = load_config([f"run={checkpoint}", f"adapter={config.adapter.name}", *remote], uses=["adapter"])
         weights.export(earlier, assembly.make_adapter(earlier), checkpoint, path)

@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from vla_rl.config.inheriting import inherited, refuse_saved_code, saved_settings
+from vla_rl.config.inheriting import inherited, saved_settings
 from vla_rl.config.layers import Layer, Value, as_layer, find_config, read_arguments, read_yaml, section_of, text_of
 from vla_rl.config.rewards import reward_weights
-from vla_rl.config.saved import changed_settings
-from vla_rl.config.schema import EVERYTHING, PLUGINS, PRESETS, Config
+from vla_rl.config.saved import changed_settings, is_a_run_s
+from vla_rl.config.schema import ABOUT_ONE_COMMAND, EVERYTHING, PLUGINS, PRESETS, Config
+from vla_rl.config.trust import refuse_saved_code
 from vla_rl.config.typed import apply_layer
 from vla_rl.errors import UserError
 from vla_rl.objects import is_object
@@ -18,16 +19,21 @@ from vla_rl.plugins import BUILT_IN, anchored, load_settings
 
 def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) -> Config:
     """The settings of one command. Of a saved run's adapter, data, env and reward, only those in `uses` are read."""
-    given = read_arguments(arguments)
+    given = typed = read_arguments(arguments)
     if name := text_of(given, "config"):
-        given = _stack(read_yaml(find_config(name)), given)
+        written = read_yaml(path := find_config(name))
+        if is_a_run_s(path):
+            written = {key: value for key, value in written.items() if section_of(key) not in ABOUT_ONE_COMMAND}
+            given = _stack(written, typed)
+        else:
+            given = typed = _stack(written, typed)
     # Most mistakes show here, before any plugin and its libraries are imported.
     early = apply_layer(Config(), {key: value for key, value in given.items() if section_of(key) not in PLUGINS})
 
     saved = saved_settings(early)
     layer = _stack(inherited(saved, early, given, uses), given)
     if not early.trust_code:
-        refuse_saved_code({key: value for key, value in layer.items() if key not in given})
+        refuse_saved_code({key: value for key, value in layer.items() if key not in typed})
 
     if "adapter" in uses and not text_of(layer, "adapter.name"):
         raise UserError(

@@ -9,9 +9,9 @@ from typing import Any
 
 from vla_rl import __version__
 from vla_rl.config.layers import Layer, read_yaml
-from vla_rl.config.schema import Config
+from vla_rl.config.schema import ABOUT_ONE_COMMAND, Config
 from vla_rl.config.typed import settings
-from vla_rl.config.yaml_text import written
+from vla_rl.config.yaml_text import SAVED_MARK, written
 from vla_rl.errors import UserError
 
 CONFIG_FILE = "config.yaml"
@@ -20,12 +20,13 @@ CONFIG_FILE = "config.yaml"
 def to_yaml(config: Config) -> str:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft")}
     tree = _plain(dataclasses.asdict(config)) | {"versions": {"vla_rl": __version__, **versions}}
-    # These describe one invocation. Above all, a run cannot vouch for its own code.
-    for key in ("config", "run", "trust_code", "prompt", "image", "video", "state", "robot"):
-        del tree[key]
-    for key in ("record", "serve", "port", "show"):
-        del tree[key]
-    return written(tree)
+    return written({key: value for key, value in tree.items() if key not in ABOUT_ONE_COMMAND})
+
+
+def is_a_run_s(path: Path) -> bool:
+    """Whether a file of settings was saved by a run, or lies in one."""
+    in_a_run = any((path.parent / name).exists() for name in ("checkpoints", "state.json", "metrics.jsonl"))
+    return (in_a_run and path.name == CONFIG_FILE) or SAVED_MARK.encode() in path.read_bytes()
 
 
 def read_saved(key: str, folder: str | Path) -> Layer:

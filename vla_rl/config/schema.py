@@ -8,6 +8,10 @@ PLUGINS = ("adapter", "data", "env")
 """The sections whose keys depend on the class that they name."""
 EVERYTHING = (*PLUGINS, "reward")
 """The settings that can name code."""
+ABOUT_ONE_COMMAND = {
+    *("config", "run", "trust_code", "prompt", "image", "video", "state", "robot", "record", "serve", "port", "show")
+}
+"""A run neither saves these nor passes them on. Above all, it cannot vouch for its own code."""
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
@@ -216,7 +220,7 @@ class ServeConfig:
 @dataclass
 class LogConfig:
     samples: int = setting(8, "Rollouts written to samples.jsonl per step.", low=0, free=True)
-    images_every: int = setting(10, "Steps between samples that keep their images; 0 is never.", low=0, free=True)
+    images_every: int = setting(10, "The fewest steps between samples with images; 0 is never.", low=0, free=True)
     tensorboard: bool = setting(False, "Write the metrics to the run's tensorboard/ too.", free=True)
     wandb: str | None = setting(None, "A Weights & Biases project to send the metrics to.", free=True)
     profile: list[int] = setting([], "Steps to write a torch profiler trace of, into the run's profile/.", free=True)

@@ -11,6 +11,7 @@ from typing import Any
 from vla_rl.config.layers import read_yaml
 from vla_rl.config.saved import CONFIG_FILE, changed_settings, to_yaml
 from vla_rl.config.schema import Config
+from vla_rl.config.yaml_text import SAVED_MARK
 from vla_rl.errors import UserError, one_line
 from vla_rl.logs import THUMBNAILS, read_rows, thumbnails_in
 from vla_rl.plain import to_json
@@ -69,7 +70,7 @@ class RunFolder:
 
     def _check_contents(self, config: Config) -> None:
         saved_file = self.path / CONFIG_FILE
-        is_run = saved_file.is_file() and b"\nversions:\n  vla_rl:" in saved_file.read_bytes()
+        is_run = saved_file.is_file() and SAVED_MARK.encode() in saved_file.read_bytes()
         is_empty = all(entry.name.startswith((atomic.SCRATCH, LOCK_FILE)) for entry in self.path.glob("*"))
         if not (is_run or is_empty) or (self.path / "state.json").exists():
             raise UserError(f"output={self.path} holds files that are not a run. Choose a new or empty folder.")
