@@ -210,7 +210,16 @@ class RecordConfig:
 
 @dataclass
 class ServeConfig:
-    host: str = setting("127.0.0.1", "The address to listen on.", free=True)
+    host: str = setting("127.0.0.1", "The address to listen on. 0.0.0.0 is all of the machine's.", free=True)
+    api_key: str | None = setting(None, "What clients must send. Unset: VLA_RL_API_KEY, or else none.", free=True)
+    origins: list[str] = setting([], "Web pages that may connect, such as http://localhost:3000.", free=True)
+    robot: str | None = setting(None, "Which robot, if the policy knows several.", free=True)
+    cameras: dict[str, str] = setting({}, "The client's key by camera, such as serve.cameras.top=rgb.", free=True)
+    state: list[str] = setting([], "The client's keys to join. Empty: state or agent_pos.", free=True)
+    prompt_key: str | None = setting(None, "The client's key for the instruction. Unset: prompt or task.", free=True)
+    prompt: str | None = setting(None, "The instruction for a client that sends none.", free=True)
+    batch: int = setting(32, "The most waiting clients that one pass answers.", low=1, free=True)
+    max_message_mb: int = setting(64, "The largest message, in MiB.", low=1, high=2047, free=True)
 
 
 @dataclass
