@@ -13,6 +13,8 @@ from vla_rl.plugins import load_plugin
 from vla_rl.rewards.answers import completion_text
 
 VERL_TRUTHS = ("reward_model", "ground_truth", "answer", "solution")
+STAND_INS = ("reward_model", "ground_truth")
+"""Columns that give `answer` to a function in TRL's form, in data that has none."""
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -62,23 +64,34 @@ class Function:
         self.per_sample = self._is_verl or getattr(self.call, "per_sample", False)
         self._required = required = [one.name for one in named if one.default is one.empty]
         self.needs: list[Sequence[str]] = [
-            (name,) for name in required if not (self._is_verl and name in VERL_ARGUMENTS)
+            _columns_for(name) for name in required if not (self._is_verl and name in VERL_ARGUMENTS)
         ]
         self.needs += [VERL_TRUTHS] if self._is_verl and "ground_truth" in required else []
-        self.needs += [self.call.needs_one_of] if hasattr(self.call, "needs_one_of") else []
+        if options := getattr(self.call, "needs_one_of", ()):
+            self.needs.append([*options, *(STAND_INS if "answer" in options else ())])
 
     def job(self, task: str, arguments: dict[str, Any], count: int) -> Job:
         """With only what the function takes, so that no picture goes to a worker for nothing."""
+        arguments = self._with_aliases(arguments)
         if self._is_verl:
             row = {name: value[0] if isinstance(value, list) else value for name, value in arguments.items()}
-            truths = ground_truth(row.get("reward_model")), *map(row.get, VERL_TRUTHS[1:])
-            truth = next((one for one in truths if one is not None), None)
+            truth = next((one for one in map(row.get, VERL_TRUTHS[1:]) if one is not None), None)
             values = (row.get("data_source"), completion_text(row["completions"]), truth, row.get("extra_info") or {})
             # As in verl, a column does not replace a default, such as that of `score=1.0`.
             arguments = {name: row[name] for name in self._required if name in row}
             arguments |= zip(VERL_ARGUMENTS, values, strict=True)
         wanted = {k: v for k, v in arguments.items() if k in self._takes or (self._takes_all and k != "reward_setup")}
         return Job(self.name, task, wanted, count)
+
+    def _with_aliases(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Columns under the other names that the function may know them by: verl's, and its own capitals."""
+        arguments = {name: arguments[name.lower()] for name in self._takes if name.lower() in arguments} | arguments
+        truths = list(map(ground_truth, arguments.get("reward_model", ())))
+        if any(truth is not None for truth in truths):
+            arguments["ground_truth"] = truths
+        if "solution" not in arguments.keys() & self._takes and arguments.keys() & {*STAND_INS}:
+            arguments.setdefault("answer", arguments.get("ground_truth", truths))
+        return arguments
 
     def begin(self, job: Job, result: Result) -> Any:
         """What the function returns, which may have to be awaited. Call it inside `guarded`."""
@@ -129,6 +142,12 @@ class Function:
 def ground_truth(reward_model: Any) -> Any:
     """From verl's column."""
     return reward_model.get("ground_truth") if isinstance(reward_model, dict) else reward_model
+
+
+def _columns_for(argument: str) -> Sequence[str]:
+    """Those that can fill it. A file's headers are read in lower case."""
+    stand_ins = STAND_INS if argument in ("answer", "ground_truth") else ()
+    return list(dict.fromkeys([argument, argument.lower(), *stand_ins]))
 
 
 def _aligned(column: str, values: Sequence[Any], count: int) -> list[Any]:
