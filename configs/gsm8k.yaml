@@ -4,7 +4,10 @@ data:
   path: openai/gsm8k
   subset: main
   holdout: 256
-  instruction: Reason step by step, and put the final answer in \boxed{}.
+  template: |-
+    {{prompt}}
+
+    Reason step by step, and put the final answer in \boxed{}.
 reward: math
 steps: 200
 rollout: {groups: 32, max_new_tokens: 512}

@@ -3,7 +3,10 @@ adapter: {name: diffusion_lm, model: GSAI-ML/LLaDA-8B-Instruct}
 data:
   path: ankner/math-500
   val_split: test
-  instruction: End with your result inside \boxed{}.
+  template: |-
+    {{prompt}}
+
+    End with your result inside \boxed{}.
 reward: math
 steps: 125
 parallel: fsdp

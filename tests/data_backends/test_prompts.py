@@ -1,5 +1,4 @@
 import base64
-import io
 import json
 
 import av
@@ -11,27 +10,12 @@ import pytest
 from PIL import Image
 
 from tests.support import tiny
-from tests.support.runs import command, refusal, rows, train, write_rows
+from tests.support.files import encoded, layout, read
+from tests.support.runs import refusal, rows, train, write_rows
 from vla_rl import UserError
 from vla_rl.data_backends.generated import Count, Largest
-from vla_rl.data_backends.media import load_image
-from vla_rl.data_backends.prompts import PromptConfig, PromptData
 
 RECORDS = [{"prompt": "Café\u2028?", "answer": "007"}, {"prompt": "Two", "answer": "2"}]
-
-
-def read(path, **settings):
-    return PromptData(PromptConfig(path=str(path), **settings))
-
-
-def png(image):
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return buffer.getvalue()
-
-
-def layout(observation):
-    return [part.get("text", part["type"].upper()) for message in observation.messages for part in message["content"]]
 
 
 @pytest.fixture
@@ -97,7 +81,7 @@ def test_images_go_where_the_row_says(one_row, row, parts, seeds):
 
 
 def test_an_image_can_be_inside_a_message(one_row):
-    url = "data:image/png;base64," + base64.b64encode(png(tiny.picture(5))).decode()
+    url = "data:image/png;base64," + base64.b64encode(encoded(tiny.picture(5))).decode()
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "image", "image": "0.png"}]
     assert one_row({"messages": [{"role": "user", "content": content}]}).observation.images == [
         *map(tiny.picture, (5, 0))
@@ -123,9 +107,9 @@ def test_with_a_completion_only_the_completion_is_taught(one_row, completion):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"text": "Hi"}, "data.prompt_column to one of text"),
+        ({"text": "Hi"}, "data.columns=.* to one of text"),
         ({"prompt": " "}, "empty"),
-        ({"prompt": 3}, "text or a list of messages"),
+        ({"prompt": {"a": 3}}, "text or a list of messages"),
         ({"prompt": [{"role": "robot", "content": "x"}]}, "role"),
         ({"prompt": "Hi", "image": "9.png"}, "no file .*9.png"),
         ({"prompt": "Hi", "image": "https://example.org/a.png"}, "not fetched"),
@@ -149,7 +133,7 @@ def test_a_bad_row_is_named_with_its_line(one_row, row, expected):
 
 def test_another_media_column_can_be_shown_or_kept_for_rewards(one_row):
     row = {"prompt": "Hi", "picture": "0.png"}
-    assert one_row(row, image_column="picture").observation.images == [tiny.picture(0)]
+    assert one_row(row, columns={"image": "picture"}).observation.images == [tiny.picture(0)]
     assert one_row(row, reward_columns=["picture"]).columns["picture"] == "0.png"
 
 
@@ -157,7 +141,7 @@ def test_another_media_column_can_be_shown_or_kept_for_rewards(one_row):
     ("name", "content", "expected"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n{"prompt": "c"}', "line 3 is not valid JSON"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
+        ("a.jsonl", b'{"prompt": "caf\xc3\xa9"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
         ("a.jsonl", b'"a"', "line 1: a row must be an object"),
         ("a.jsonl", b"", "no rows"),
         ("a.parquet", b"PAR1 cut short", "not a whole Parquet file"),
@@ -173,7 +157,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, expected):
 def test_sft_refuses_a_row_with_no_answer_before_any_model_is_read(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "c", "reply": "d"}])
     message = refusal("train", "adapter=causal_lm", "adapter.model=./none", "trainer=sft", f"data.path={data}")
-    assert "line 2" in message and "data.completion_column" in message
+    assert "line 2" in message and "data.columns='{completion: NAME}'" in message
 
 
 def test_held_out_rows_are_not_trained_on(tmp_path):
@@ -187,7 +171,7 @@ def test_held_out_rows_are_not_trained_on(tmp_path):
     [
         ({"val_split": "test"}, "no split 'test'"),
         ({"val_split": "train"}, "are the training rows"),
-        ({"image_column": "imgg"}, "imgg"),
+        ({"columns": {"image": "imgg"}}, "imgg"),
     ],
 )
 def test_settings_that_do_not_fit_the_file_are_refused(tmp_path, settings, expected):
@@ -199,15 +183,6 @@ def test_a_reward_s_column_must_be_in_the_held_out_file_too(tmp_path):
     files = [write_rows(tmp_path / "a.jsonl", RECORDS), write_rows(tmp_path / "b.jsonl", [{"prompt": "Q"}])]
     settings = ["adapter=causal_lm", "adapter.model=./none", f"data.path={files[0]}", f"data.val_path={files[1]}"]
     assert "needs the column 'answer'" in refusal("train", *settings, "reward=number")
-
-
-def test_images_are_read_as_a_viewer_shows_them(tmp_path):
-    assert load_image(png(Image.new("RGBA", (2, 2), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
-    assert load_image(png(Image.fromarray(np.full((2, 2), 0x8000, np.uint16)))).getpixel((0, 0)) == (128, 128, 128)
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (8, 4)).save(tmp_path / "turned.jpg", exif=exif)
-    assert load_image(tmp_path / "turned.jpg").size == (4, 8)
 
 
 def write_video(path, seconds):
@@ -252,14 +227,3 @@ def test_the_count_task_s_answer_is_what_the_image_shows():
         colour = Image.new("RGB", (1, 1), task.observation.text.split()[2]).getpixel((0, 0))
         centres = [task.observation.images[0].getpixel((x, y)) for x in range(32, 256, 64) for y in range(32, 256, 64)]
         assert centres.count(colour) == int(task.columns["answer"])
-
-
-@pytest.mark.parametrize(("name", "file"), [("llama", "gsm8k/test.jsonl"), ("idefics3", "mathvision/questions.jsonl")])
-def test_public_files_work_unchanged(public_data, model, name, file):
-    settings = [
-        f"data.path={public_data / file}",
-        "reward=exact_match",
-        "validation.count=8",
-        "rollout.max_new_tokens=2",
-    ]
-    assert command("validate", *model(name), *settings)[0]["count"] == 8

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vla_rl.commands import assembly
 from vla_rl.config.commands import uses_of
 from vla_rl.config.loading import load_config
 from vla_rl.errors import UserError
-from vla_rl.parallel.world import World
 from vla_rl.plugins import load_plugin
+
+if TYPE_CHECKING:  # Importing torch takes longer than checking most files.
+    from vla_rl.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +18,11 @@ FAULTS_IN_RESULT = 100
 """All are logged as they are found."""
 
 
-def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
-    if world.size > 1:
+def run(arguments: Sequence[str], world: "World | None" = None) -> Iterator[dict[str, Any]]:
+    if world and world.size > 1:
         raise UserError("check-data runs in one process. Start it without torchrun.")
-    assembly.refuse_output(arguments)
+    if "output" in {argument.partition("=")[0] for argument in arguments}:
+        raise UserError("check-data prints its results, so it takes no output=.")
     config = load_config(arguments, uses_of("check-data", arguments))
     if not config.data.name:
         raise UserError("check-data needs data.path= or data=.")
@@ -32,7 +34,10 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
         first.extend([message] if count <= FAULTS_IN_RESULT else [])
         log.warning("%s", message)
 
-    summary = load_plugin("data", config.data.name).survey(config.data, config.show, fault)
+    backend = load_plugin("data", config.data.name)
+    summary = backend.survey(config.data, config.show, fault)
+    if config.trainer.name == "sft" and not count:
+        backend.survey_demonstrations(config.data, fault)
     yield summary | {"faults": count, "first_faults": first}
     if count:
         raise UserError(f"The data has {count:,} fault{'s' * (count > 1)}, listed above. The first: {first[0]}")

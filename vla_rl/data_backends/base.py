@@ -2,10 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, overload
 
 from vla_rl.config.schema import DataConfig
+from vla_rl.data_backends.summary import Summary
+from vla_rl.errors import UserError, describe
 from vla_rl.records import Robot, Task
 from vla_rl.seeds import derive_seed
 
@@ -18,6 +21,8 @@ class DataBackend(ABC):
     default_reward: ClassVar[str | None] = None
     default_validation_count: ClassVar[int | None] = None
     """How many held-out tasks to score when `validation.count` is unset. None is all."""
+    survey_count: ClassVar[int | None] = None
+    """How many tasks of each part check-data reads, where they have no end. None is all."""
     workers = 0
     """Threads that index `training()` ahead of its use. Above 0, indexing must be thread-safe."""
     skipped = 0
@@ -54,13 +59,46 @@ class DataBackend(ABC):
 
         It calls `fault` with a message for each bad row, and goes on.
         """
-        raise NotImplementedError
+        data = cls(config)
+        if not len(data.training()):
+            fault(f"data={config.name} has no tasks.")
+        training, held_out = (
+            _survey(tasks, cls.survey_count, show, fault) for tasks in (data.training(), data.held_out())
+        )
+        return training | {"held_out": held_out if held_out["rows"] else {"rows": 0}}
+
+    @classmethod
+    def survey_demonstrations(cls, config: Any, fault: Callable[[str], None]) -> None:
+        """For check-data with `trainer=sft`, once `survey` has found nothing: what `check_demonstrations` refuses."""
+        if cls.check_demonstrations is not DataBackend.check_demonstrations:
+            try:
+                cls(config).check_demonstrations()
+            except UserError as error:
+                fault(str(error))
 
     def fingerprint(self) -> str:
         """Changes when the training tasks do. A run refuses to continue on other data."""
         tasks = self.training()
         ends = [(task.observation.text, task.columns) for task in (tasks[0], tasks[len(tasks) - 1])]
         return f"{len(tasks)} tasks, {derive_seed(json.dumps(ends, default=lambda value: type(value).__name__)):x}"
+
+
+def _survey(tasks: Sequence[Task], count: int | None, show: int, fault: Callable[[str], None]) -> dict[str, Any]:
+    summary, columns, bad = Summary(show), Counter[str](), 0
+    indices = range(len(tasks))[:count]
+    for index in indices:
+        try:
+            task = tasks[index]
+        except Exception as error:
+            bad += 1
+            fault(f"task {index}: {error if isinstance(error, UserError) else describe(error)}")
+            continue
+        seen, replies = task.observation, [action for _, action in task.demonstrations]
+        columns.update(key for key, value in task.columns.items() if value is not None)
+        summary.add(
+            task.name, seen.messages, replies, [one.size for one in seen.images], len(seen.videos), task.columns
+        )
+    return {"rows": len(tasks), "checked": len(indices), "bad_rows": bad, "columns": dict(columns)} | summary.result()
 
 
 class LazyTasks(Sequence[Task]):

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from vla_rl.records import Message, Observation, Reply, ToolCall, message_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 KINDS = ("image", "video")
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+Find = Callable[[Any], media.Source]
 
 
 class MalformedCall(UserError):
@@ -27,15 +31,19 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def parse(cls, prompt: Any, images: Sequence[Any], videos: Sequence[Any], folder: Path) -> "Conversation":
+    def parse(
+        cls, prompt: Any, images: Sequence[Any], videos: Sequence[Any], folder: Path, urls: bool = False
+    ) -> "Conversation":
         """`prompt` is text or messages. `images` and `videos` fill its empty parts and markers, in order."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, list) or not prompt:
             raise UserError(f"the prompt must be text or a list of messages, not {str(prompt)[:80]}.")
-        conversation = cls([parse_message(message, folder) for message in prompt])
-        for kind, values in (("video", videos), ("image", images)):
-            conversation._place(kind, [_source(kind, value, folder) for value in values])
+        find = partial(media.locate, folder=folder, urls=urls)
+        conversation = cls([parse_message(message, find) for message in prompt])
+        if images or videos or any(part["type"] != "text" for part in conversation.parts()):
+            for kind, values in (("video", videos), ("image", images)):
+                conversation._place(kind, [_source(kind, value, find) for value in values])
         if not any(part.get("source") or part["text"].strip() for part in conversation.parts()):
             raise UserError("the prompt is empty.")
         return conversation
@@ -118,13 +126,12 @@ def reply_of(message: Message) -> str:
     return Reply.calling(*calls, text=message_text(message)) if calls else message_text(message)
 
 
-def _source(kind: str, value: Any, folder: Path) -> Any:
-    if kind == "video" and isinstance(value, list) and value:
-        return [media.locate(frame, folder) for frame in value]
-    return media.locate(value, folder)
+def _source(kind: str, value: Any, find: Find) -> Any:
+    is_frames = kind == "video" and (isinstance(value, list) or getattr(value, "ndim", 0) == 4) and len(value)
+    return list(map(find, value)) if is_frames else find(value)
 
 
-def parse_message(message: Any, folder: Path) -> Message:
+def parse_message(message: Any, find: Find) -> Message:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise UserError(f"a message needs a role ({', '.join(ROLES)}) and content, not {str(message)[:80]}.")
     content = message.get("content")
@@ -136,7 +143,7 @@ def parse_message(message: Any, folder: Path) -> Message:
     rest = {key: value for key, value in message.items() if value is not None}
     if "tool_calls" in rest:
         rest["tool_calls"] = _tool_calls(rest["tool_calls"])
-    return {**rest, "content": [_part(part, folder) for part in ([content] if isinstance(content, str) else content)]}
+    return {**rest, "content": [_part(part, find) for part in ([content] if isinstance(content, str) else content)]}
 
 
 def _tool_calls(calls: Any) -> list[dict[str, Any]]:
@@ -147,22 +154,26 @@ def _tool_calls(calls: Any) -> list[dict[str, Any]]:
             | {"type": "function", "function": ToolCall.of(call)._asdict()}
             for call in (json.loads(calls) if isinstance(calls, str) else calls)
         ]
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise MalformedCall(
             f"a tool call needs a name and a JSON object of arguments, not {str(calls)[:120]}. To keep a malformed one "
             "as it was sampled, write it in the message's content."
         ) from error
 
 
-def _part(part: Any, folder: Path) -> dict[str, Any]:
+def _part(part: Any, find: Find) -> dict[str, Any]:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
-    kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
+    kind = (
+        str(part.get("type")).removesuffix("_url").removeprefix("input_").removeprefix("output_")
+        if isinstance(part, dict)
+        else None
+    )
     if kind == "text" and isinstance(part.get("text"), str):
-        if broken := re.search("[\\ud800-\\udfff]", part["text"]):
+        if broken := HALF_CHARACTER.search(part["text"]):
             raise UserError(f"the text holds half a character, {broken[0]!a}, such as a cut emoji. Remove it.")
         return {"type": "text", "text": part["text"]}
     if kind not in KINDS:
         raise UserError(f"a part must be text, an image or a video, not {str(part)[:80]}.")
-    value = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key)), None)
-    return {"type": kind, "source": value and _source(kind, value, folder)}
+    value = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if media.is_given(part.get(key))), None)
+    return {"type": kind, "source": None if value is None else _source(kind, value, find)}

@@ -1,42 +1,65 @@
-"""Images and videos as rows give them: a path, a data URL, or `{"bytes": ..., "path": ...}`."""
+"""Images and videos as rows give them: a path, a URL, `{"bytes": ..., "path": ...}`, or from Python the pixels."""
 
 import base64
+import functools
 import io
 import os
 import re
+import struct
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from vla_rl.data_backends import limits
+from vla_rl.data_backends.fetching import SCHEMES, Url, fetch
+from vla_rl.data_backends.pixels import as_seen, from_array
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Video
 
-Source = Path | bytes
+Source = Path | bytes | Url | Image.Image
 
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+"""Pillow knows more, but to read EPS it would run the file as a PostScript program."""
+BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo)[A-Za-z0-9+/=\s]{60,}")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".mp4", ".mov", ".webm", ".mkv", ".wav")
 
 
-def locate(value: Any, folder: Path) -> Source:
-    """An existing file, or the encoded bytes."""
+def locate(value: Any, folder: Path, urls: bool = False) -> Source:
+    """An existing file, the encoded bytes, the image itself, or if `urls` allows it an address."""
     if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, bytes):
+        value = next(
+            (value[key] for key in ("bytes", "path", "url", "image", "video") if is_given(value.get(key))), value
+        )
+    if isinstance(value, bytes | Image.Image):
         return value
+    if isinstance(value, np.ndarray):
+        return from_array(value)
     if not isinstance(value, str):
         raise UserError(f"an image or video must be a path or hold bytes, not {str(value)[:80]}.")
-    if value.startswith("data:"):
+    value = value.strip()
+    if value.startswith("data:") or BARE_BASE64.fullmatch(value):
         try:
-            return base64.b64decode(value.partition(",")[2])
+            return base64.b64decode(value.rpartition(",")[2])
         except ValueError as error:
             raise UserError(f"a data URL is not valid base64: {error}.") from error
-    if value.startswith(("http://", "https://")):
-        raise UserError(f"URLs are not fetched: {value[:200]}. Download the file and give its path.")
-    path = folder / os.path.expanduser(value.removeprefix("file://"))
-    if not os.path.isfile(path):
-        raise UserError(f"there is no file {str(path)[:300]}. Paths in a data file are relative to that file.")
-    return path
+    if value[:8].lower().startswith(SCHEMES):
+        if urls:
+            return Url(value)
+        raise UserError(
+            f"URLs are not fetched: {value[:200]}. Download the file and give its path, "
+            "or for a file of rows set data.fetch_urls=true."
+        )
+    for spelling in (value, value.replace("\\", "/")):
+        if os.path.isfile(path := folder / os.path.expanduser(spelling.removeprefix("file://"))):
+            return path
+    raise UserError(f"there is no file {str(path)[:300]}. Paths in a data file are relative to that file.")
+
+
+def is_given(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or bool(value)
 
 
 def looks_like_media(column: str, value: Any, folder: Path) -> bool:
@@ -46,29 +69,49 @@ def looks_like_media(column: str, value: Any, folder: Path) -> bool:
     if isinstance(value, dict):
         return any(looks_like_media(column, value.get(key), folder) for key in ("bytes", "path", "url"))
     if not isinstance(value, str):
-        return isinstance(value, bytes)
-    is_url, is_named = value.startswith(("http://", "https://")), value.lower().endswith(SUFFIXES)
+        return isinstance(value, bytes | Image.Image) or (isinstance(value, np.ndarray) and value.ndim > 2)
+    is_url, is_named = value.startswith(SCHEMES), value[-20:].rstrip().lower().endswith(SUFFIXES)
+    if not (is_url or is_named or value.startswith("data:")):
+        return False
     if re.search("image|img|picture|photo|video|frame|screenshot", column.lower()):
-        return is_url or is_named or value.startswith("data:")
-    return value.startswith("data:image/") or (is_named and (is_url or os.path.isfile(folder / value)))
+        return True
+    path = folder / value.strip().replace("\\", "/")
+    return value.startswith("data:image/") or (is_named and (is_url or os.path.isfile(path)))
 
 
 def _name(source: Source) -> str:
-    return str(source) if isinstance(source, Path) else "held in the row"
+    return str(source)[:300] if isinstance(source, Path | Url) else "held in the row"
+
+
+def _opened(source: Source) -> IO[bytes]:
+    if isinstance(source, Image.Image):
+        raise UserError("a video must be a file or a list of frames, not one image.")
+    if isinstance(source, Path):
+        return source.open("rb")
+    return io.BytesIO(fetch(source) if isinstance(source, Url) else source)
 
 
 def load_image(source: Source) -> Image.Image:
-    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    """As a viewer shows it. Its size is checked from the header, before any pixel is decoded."""
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        if isinstance(source, Image.Image):
+            limits.check_pixels(*source.size)
+            return as_seen(source)
+        with _opened(source) as file, Image.open(file, formats=_formats()) as image:
+            limits.check_pixels(*image.size)
+            return as_seen(image)
+    except Image.DecompressionBombError as error:
+        raise UserError(f"the image {_name(source)} is over the limit of {limits.PIXELS:,} pixels.") from error
+    except Image.UnidentifiedImageError as error:
+        raise UserError(f"cannot decode the image {_name(source)}: it is none of {', '.join(_formats())}.") from error
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error) as error:
         raise UserError(f"cannot decode the image {_name(source)}: {one_line(error)}") from error
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
 
 
 def load_video(source: Source | list[Source], fps: float, max_frames: int) -> Video:
@@ -80,8 +123,9 @@ def load_video(source: Source | list[Source], fps: float, max_frames: int) -> Vi
     frames: list[Image.Image] = []
     try:
         # A file object, so that a playlist cannot send the decoder to other files or hosts.
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file, av.open(file, "r") as movie:
+        with _opened(source) as file, av.open(file, "r") as movie:
             stream = movie.streams.video[0]
+            limits.check_pixels(stream.width, stream.height)
             native = float(stream.average_rate or stream.guessed_rate or fps)
             fps = min(fps, native)
             first = None
@@ -92,8 +136,32 @@ def load_video(source: Source | list[Source], fps: float, max_frames: int) -> Vi
                     frames, fps = frames[::2], fps / 2
                 if time - first >= len(frames) / fps - 1e-6:
                     frames.append(frame.to_image())
-    except (av.FFmpegError, OSError, IndexError) as error:
+    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
         raise UserError(f"cannot decode the video {_name(source)}: {one_line(error)}") from error
     if not frames:
         raise UserError(f"the video {_name(source)} has no frames.")
     return Video(frames, fps)
+
+
+class Decoded(NamedTuple):
+    sizes: list[tuple[int, int]]
+    videos: int
+
+
+class Inspector:
+    """Decodes media as training would, and keeps only their sizes. A file that many rows share is read once."""
+
+    def __init__(self, fps: float, max_frames: int) -> None:
+        self._fps, self._max_frames = fps, max_frames
+        self._size_of = functools.lru_cache(maxsize=4096)(lambda place: load_image(place).size)
+
+    def decode(self, parts: Iterable[dict[str, Any]]) -> Decoded:
+        sizes, videos = [], 0
+        for part in parts:
+            source: Any = part.get("source")
+            if part["type"] == "image":
+                sizes.append(self._size_of(source) if isinstance(source, Path | Url) else load_image(source).size)
+            elif part["type"] == "video":
+                load_video(source, self._fps, self._max_frames)
+                videos += 1
+        return Decoded(sizes, videos)

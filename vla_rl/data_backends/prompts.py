@@ -1,25 +1,30 @@
-"""`data.path=`: prompts and conversations in the shapes that TRL takes."""
+"""`data.path=`: prompts and conversations, in the shapes that TRL, verl, LLaVA, ShareGPT and OpenAI use."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vla_rl.config.schema import setting
 from vla_rl.data_backends.base import DataBackend, LazyTasks
+from vla_rl.data_backends.columns import ANSWERS
 from vla_rl.data_backends.conversation import Conversation, reply_of, up_to
-from vla_rl.data_backends.rows import RowConfig, held_out_indices, read_conversation, read_parts
-from vla_rl.data_backends.tables import Table
+from vla_rl.data_backends.media import Inspector
+from vla_rl.data_backends.parts import Fault, check_split, evened, held_out_indices, mixed_columns, parts_of, refusing
+from vla_rl.data_backends.rows import RowConfig, read_conversation
+from vla_rl.data_backends.summary import Summary
+from vla_rl.data_backends.template import fields_of
 from vla_rl.errors import UserError, blaming
-from vla_rl.records import Action, Observation, Task
+from vla_rl.records import Action, Observation, Task, message_text
 
 
 @dataclass
 class PromptConfig(RowConfig):
-    instruction: str = setting("", "Added to the last user message of each prompt, such as how to answer.")
+    template: str = setting("", "The wording of each prompt, with {{prompt}} and any other {{column}} filled in.")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Row:
     name: str
     columns: dict[str, Any]
@@ -37,12 +42,16 @@ class PromptData(DataBackend):
 
     def __init__(self, config: PromptConfig) -> None:
         super().__init__(config)
-        table, held_out = read_parts(config)
-        if held := held_out_indices(len(table.rows), config.holdout, "rows"):
-            parts = ([row for at, row in enumerate(table.rows) if (at in held) == side] for side in (False, True))
-            table, held_out = [Table(rows, table.folder) for rows in parts]
-        self._fingerprint = table.fingerprint()
-        self._training, self._held_out = self._parse(table), self._parse(held_out)
+        parts, self._refuse = parts_of(config, fields_of(config.template)), refusing(config)
+        rows, *apart = [list(part.read(partial(_row, config), self._refuse)) for part in parts]
+        check_split(parts, config.holdout, len(rows), "rows", self._refuse)
+        held = held_out_indices(len(rows), config.holdout)
+        self._training = [row for index, row in enumerate(rows) if index not in held]
+        self._held_out = apart[0] if apart else [rows[index] for index in sorted(held)]
+        self._fingerprint = parts[0].fingerprint() + (f", {config.holdout} held out" if held else "")
+        self._mixed = mixed_columns(parts)
+        for some in [rows, *apart]:
+            _answer_from_last_turns(some)
         self._columns = list(dict.fromkeys(key for row in (*self._training, *self._held_out) for key in row.columns))
 
     def training(self) -> Sequence[Task]:
@@ -60,40 +69,78 @@ class PromptData(DataBackend):
 
     def check_demonstrations(self) -> None:
         for row in (*self._training, *self._held_out):
-            if not row.taught:
-                raise UserError(
-                    f"{row.name} has nothing for SFT to train on: no assistant turn and no column "
-                    f"'{self.config.completion_column}'. Set data.completion_column to one of {', '.join(row.columns)}."
-                )
-            with blaming(row.name):
-                row.conversation.check_trainable(row.taught)
+            try:
+                _check_taught(row)
+            except UserError as error:
+                self._refuse(f"{row.name}: {error}")
 
-    def _parse(self, table: Table) -> list[_Row]:
-        rows = []
-        for name, values in table.rows:
-            with blaming(name):
-                rows.append(self._row(name, {key: one for key, one in values.items() if one is not None}, table.folder))
-        return rows
+    @classmethod
+    def survey(cls, config: PromptConfig, show: int, fault: Fault) -> dict[str, Any]:
+        parts, inspector = (
+            parts_of(config, fields_of(config.template)),
+            Inspector(config.video_fps, config.video_frames),
+        )
 
-    def _row(self, name: str, values: dict[str, Any], folder: Path) -> _Row:
-        conversation, column, asked, taught = read_conversation(self.config, values, folder)
-        messages, prompt = conversation.messages, values[column]
-        if self.config.instruction and (users := [one for one in messages[:asked] if one["role"] == "user"]):
-            users[-1]["content"].append({"type": "text", "text": f"\n\n{self.config.instruction}"})
-        if messages[asked - 1]["role"] == "assistant":
-            if column == "prompt" or asked == 1:
-                raise UserError(
-                    "the prompt ends with an assistant message, and a reply cannot be begun for the model. "
-                    "End it with the user's, or name the column messages if that is the answer."
-                )
-            asked -= 1
-            prompt = prompt[:asked]
-        return _Row(name, {**values, "prompt": prompt}, conversation, asked, taught)
+        def inspected(name: str, values: dict[str, Any], folder: Path) -> tuple[_Row, Any]:
+            row = _row(config, name, values, folder)
+            return row, inspector.decode(row.conversation.parts())
+
+        summaries = [Summary(show) for _ in parts]
+        for part, summary in zip(parts, summaries, strict=True):
+            for row, media in part.read(inspected, fault):
+                messages = row.conversation.messages
+                replies = [message_text(messages[turn]) for turn in row.taught]
+                del row.columns["prompt"]
+                summary.add(row.name, messages[: row.asked], replies, media.sizes, media.videos, row.columns)
+        check_split(parts, config.holdout, parts[0].rows, "rows", fault)
+        mixed = mixed_columns(parts)
+        result, *apart = [part.report(summary, mixed) for part, summary in zip(parts, summaries, strict=True)]
+        return result | {"held_out": apart[0] if apart else {"rows": config.holdout}}
+
+    @classmethod
+    def survey_demonstrations(cls, config: PromptConfig, fault: Fault) -> None:
+        for part in parts_of(config):
+            for _ in part.read(lambda *row: _check_taught(_row(config, *row)), fault):
+                pass
 
     def _task(self, row: _Row) -> Task:
-        with blaming(row.name):
-            whole = row.conversation.load(self.config.video_fps, self.config.video_frames)
+        try:
+            with blaming(row.name):
+                whole = row.conversation.load(self.config.video_fps, self.config.video_frames)
+        except UserError as error:
+            self._refuse(str(error))
         demonstrations: list[tuple[Observation, Action]] = [
             (up_to(whole, turn), reply_of(whole.messages[turn])) for turn in row.taught
         ]
-        return Task(row.name, up_to(whole, row.asked), dict.fromkeys(self._columns) | row.columns, demonstrations)
+        columns = dict.fromkeys(self._columns) | evened(row.columns, self._mixed)
+        return Task(row.name, up_to(whole, row.asked), columns, demonstrations)
+
+
+def _row(config: PromptConfig, name: str, values: dict[str, Any], folder: Path) -> _Row:
+    conversation, column, prompt, asked, taught = read_conversation(config, values, folder, config.template)
+    if conversation.messages[asked - 1]["role"] == "assistant":
+        if column == "prompt" or asked == 1:
+            raise UserError(
+                "the prompt ends with an assistant message, and a reply cannot be begun for the model. "
+                "End it with the user's, or set data.columns='{messages: prompt}' if that is the answer."
+            )
+        asked -= 1
+        prompt = prompt[:asked]
+    return _Row(name, {**values, "prompt": prompt}, conversation, asked, taught)
+
+
+def _answer_from_last_turns(rows: Sequence[_Row]) -> None:
+    """In a file of conversations with no answers, the reply that the model is not shown is what rewards compare to."""
+    if not any(key in row.columns for row in rows for key in ANSWERS):
+        for row in rows:
+            if (replies := row.conversation.messages[row.asked :]) and replies[-1]["role"] == "assistant":
+                row.columns["answer"] = message_text(replies[-1]) or None
+
+
+def _check_taught(row: _Row) -> None:
+    if not row.taught:
+        raise UserError(
+            "there is nothing for SFT to train on: no assistant turn and no column 'completion'. "
+            f"Set data.columns='{{completion: NAME}}' to one of {', '.join(row.columns)}."
+        )
+    row.conversation.check_trainable(row.taught)

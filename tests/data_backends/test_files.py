@@ -1,0 +1,177 @@
+"""Files as people save them give the rows of a clean one."""
+
+import csv
+import io
+import json
+import random
+import re
+
+import pytest
+
+from tests.rewards.scoring import group_of, rewards_of
+from tests.support import tiny
+from tests.support.files import columns_of, read, survey
+from tests.support.runs import write_rows
+from vla_rl import UserError
+from vla_rl.data_backends import json_rows
+
+ROWS = [{"prompt": "Wie groß, in m²; “so”?", "answer": "007"}, {"prompt": 'Say "a"\nthen b', "answer": "1.50"}]
+CLEAN = 'prompt,answer\n"Wie groß, in m²; “so”?",007\n"Say ""a""\nthen b",1.50\n'
+SEMICOLONS = 'prompt;answer\n"Wie groß, in m²; “so”?";007\n"Say ""a""\nthen b";1.50\n'
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+BODY = CLEAN.partition("\n")[2]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content, encoding="utf-8"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize(("name", "text"), [("a.csv", CLEAN), ("a.jsonl", LINES)])
+def test_any_usual_encoding_and_line_end_gives_the_same_rows(saved, name, text, encoding):
+    for end in ("\n", "\r\n", "\r"):
+        assert columns_of(saved(name, text.replace("\n", end), encoding)) == ROWS
+
+
+def test_the_first_accent_may_come_late(saved):
+    path = saved("a.csv", "prompt,answer\n" + f"{'a' * 999},1\n" * 200 + "Café,2\n", "cp1252")
+    assert columns_of(path)[-1] == {"prompt": "Café", "answer": "2"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SEMICOLONS,
+        "sep=;\n" + SEMICOLONS,
+        "Quiz, spring term\n\n" + CLEAN,
+        "Prompt\n;\n" + SEMICOLONS + ";\n\n",
+        " Prompt , ANSWER \n" + BODY,
+        CLEAN.replace('?",', '?", ').replace('b",', 'b", ').replace("t,a", "t, a"),
+        CLEAN.replace("007\n", '="007"\n\n,\nprompt,answer\n'),
+        ',prompt,answer,\n0,"Wie groß, in m²; “so”?",007,\n1,"Say ""a""\nthen b",1.50,\n',
+        f"```csv\n{CLEAN}```\n",
+        'prompt\tanswer\nWie groß, in m²; “so”?\t007\n"Say ""a""\nthen b"\t1.50',
+    ],
+)
+def test_a_spreadsheet_s_habits_change_nothing(saved, text):
+    assert columns_of(saved("a.csv", text)) == ROWS
+
+
+def test_unquoted_text_stays_whole_where_that_is_the_only_reading(saved):
+    assert columns_of(saved("a.csv", "prompt\nWell, why; or not?\n")) == [{"prompt": "Well, why; or not?"}]
+    assert columns_of(saved("a.tsv", 'prompt\tanswer\n"Hi" she said\t"1\nb\t2\n')) == [
+        {"prompt": '"Hi" she said', "answer": '"1'},
+        {"prompt": "b", "answer": "2"},
+    ]
+
+
+def test_comments_and_fences_are_no_rows(saved):
+    assert columns_of(saved("a.jsonl", f"```json\n// made today\n{LINES}# {LINES[:20]}\n```")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "Frage;Antwort\na;b\n", "no header .*'Frage;Antwort'.*data.columns"),
+        ("a.csv", "prompt,answer,answer\na,b,c\n", "line 1 has two columns named 'answer'"),
+        ("a.csv", "prompt,answer\na,1\nWell, why?,2\n", r"line 3 has 3 cell\(s\), but the header has 2"),
+        ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2 has a quote that does not close"),
+        ("a.csv", "prompt,answer,points\na,1,2\nTotal,,2\n", "line 3 looks like a spreadsheet's total"),
+        ("a.csv", 'prompt\n"[{""role"": ""user"", oops"\n', "line 2: prompt begins as a list of messages"),
+        ("a.csv", "prompt\n Какой сегодня день недели\n".encode("cp1251"), "line 2 is not UTF-8"),
+        ("a.csv", "prompt,answer\n日本の首都はどこですか,東京\n".encode("shift_jis"), "line 2 is not UTF-8"),
+        ("a.csv", CLEAN.encode("utf-16")[:-1], "is not UTF-8"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"},', "line 2 .*the array has no end"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_cause(saved, name, content, expected):
+    with pytest.raises(UserError, match=f"{name}.*{expected}.*check-data"):
+        read(saved(name, content))
+
+
+def test_a_column_of_numbers_and_text_is_all_text(tmp_path):
+    records = [{"prompt": p, "answer": a, "level": 1} for p, a in ((1, 42), ("b", "007"), ("c", 3.0), ("d", 0.5))]
+    path = write_rows(tmp_path / "a.jsonl", records)
+    assert [[*row.values()] for row in columns_of(path)] == [
+        ["1", "42", 1],
+        ["b", "007", 1],
+        ["c", "3", 1],
+        ["d", "0.5", 1],
+    ]
+    assert survey(path, show=1)[0]["first_rows"][0]["columns"] == {"answer": "42", "level": 1}
+
+
+def table(records, **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), records[0], **dialect)
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_lists_and_messages_may_be_written_in_a_cell(saved, tmp_path, spell):
+    (tmp_path / "shots").mkdir()
+    tiny.picture(1).save(tmp_path / "shots" / "1.png")
+    row = {"prompt": [{"role": "user", "content": "Q"}], "images": ["shots\\1.png"], "box": [1, 2], "answer": ["a"]}
+    (task,) = read(saved("a.csv", table([{key: spell(value) for key, value in row.items()}]))).training()
+    assert (task.columns, task.observation.text, task.observation.images) == (row, "Q", [tiny.picture(1)])
+
+
+def test_text_in_brackets_stays_text(saved):
+    row = {"prompt": '["b", "a"]', "answer": "[1, 2]", "completion": '{"a": 1}', "note": "['a' 'b']"}
+    row["code"] = "[__import__('os').getpid()]"
+    assert columns_of(saved("a.csv", table([row]))) == [row]
+
+
+def test_a_reward_finds_its_columns_however_they_are_headed(saved):
+    rewards = saved("own.py", "def f(completions, answer, Points, itemId): return [(answer, Points, itemId) == WANTED]")
+    rewards.write_text(rewards.read_text() + "\nWANTED = (['7'], ['2'], ['x'])")
+    (row,) = columns_of(saved("a.csv", "Question, Answer ,Points,itemId\nQ,7,2,x\n"))
+    assert rewards_of(f"{rewards}:f", group_of("a", **row)) == [1]
+
+
+def random_rows(rng):
+    def text():
+        return rng.choice("aé7") + "".join(rng.choices("ab ,;|\t\n\"\\'{}[]é€😀0", k=rng.randrange(12)))
+
+    return [{"prompt": text(), "answer": text()} for _ in range(rng.randint(1, 6))]
+
+
+def random_file(rng, records):
+    if rng.random() < 0.5:
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        return "a.csv", table(records, delimiter=rng.choice(",;\t|"), quoting=quoting)
+    style = {"indent": rng.choice([None, 0, 2]), "ensure_ascii": rng.random() < 0.5}
+    lines = "\n".join(json.dumps(record, **style) for record in records)
+    return "a.json", rng.choice([lines, json.dumps(records, **style)])
+
+
+def test_random_rows_come_back_as_they_were_written(saved, monkeypatch):
+    rng = random.Random(0)
+    for _ in range(300):
+        monkeypatch.setattr(json_rows, "BLOCK", rng.randint(1, 40))
+        name, text = random_file(rng, records := random_rows(rng))
+        assert columns_of(saved(name, text, rng.choice(["utf-8", "utf-8-sig", "utf-16"]))) == records, text
+
+
+def test_a_damaged_file_passes_the_check_if_and_only_if_training_reads_it(saved):
+    rng, refused = random.Random(1), 0
+    for _ in range(300):
+        name, text = random_file(rng, random_rows(rng))
+        content = bytearray(text.encode())
+        at = rng.randrange(len(content))
+        content[at : at + rng.choice([0, 1, 9, 999])] = bytes(rng.choices(b'"{}[],\n\\\0\xff\xe9a', k=rng.randrange(3)))
+        summary, faults = survey(path := saved(name, bytes(content)))
+        if faults:
+            refused += 1
+            with pytest.raises(UserError, match=re.escape(faults[0].removesuffix("."))):
+                read(path)
+        else:
+            assert len(read(path).training()) == summary["rows"]
+    assert 100 < refused < 280

@@ -1,0 +1,147 @@
+"""The shapes of other trainers' files, the column mapping and the template."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.rewards.scoring import group_of, rewards_of
+from tests.support import tiny
+from tests.support.files import columns_of, encoded, layout, read
+from tests.support.runs import command, rows, train, write_rows
+from vla_rl import ToolCall, UserError
+
+ASKED = [{"role": "user", "content": "<image>Q"}]
+TURNS = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "7"}]
+PICTURE = {"bytes": encoded(tiny.picture(0))}
+SHAPES = {
+    "trl": {"prompt": ASKED, "completion": "7", "image": "0.png"},
+    "gsm8k": {"question": "Q", "answer": "3 + 4\n#### 7", "image": "0.png"},
+    "math": {"problem": "Q", "solution": "So \\boxed{7}.", "images": ["0.png"]},
+    "ground_truth": {"prompt": "Q", "ground_truth": 7, "image": "0.png"},
+    "verl": {"prompt": ASKED, "reward_model": {"ground_truth": "7"}, "images": [PICTURE], "videos": None},
+    "verl_as_text": {"prompt": json.dumps(ASKED), "reward_model": '{"ground_truth": "7"}', "images": '["0.png"]'},
+    "llava": {"id": "1", "conversations": TURNS, "image": "0.png"},
+    "openai": {"messages": [*ASKED, {"role": "assistant", "content": "7"}], "images": ["0.png"]},
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    tiny.picture(0).save(tmp_path / "0.png")
+    return lambda *records: write_rows(tmp_path / "rows.jsonl", records)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_asks_the_same_and_is_scored_by_built_in_rewards(tmp_path, file, shape):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([SHAPES[shape]]), tmp_path / "a.parquet")
+    (task,) = read(tmp_path / "a.parquet").training()
+    assert (layout(task.observation), task.observation.images) == (["IMAGE", "Q"], [tiny.picture(0)])
+    for reward in ("number", "exact_match"):
+        assert rewards_of(reward, group_of("78", **task.columns)) == [1, 0]
+
+
+def test_sharegpt_s_system_column_calls_and_observations_are_messages(file):
+    said = [
+        ("human", "Q"),
+        ("function_call", '{"name": "add", "arguments": {"a": 1}}'),
+        ("observation", 2),
+        ("gpt", "A"),
+    ]
+    turns = [{"from": speaker, "value": value} for speaker, value in said]
+    (task,) = read(file({"conversations": turns, "system": "S", "tools": '[{"name": "add"}]'})).training()
+    assert [message["role"] for message in task.observation.messages] == ["system", "user", "assistant", "tool"]
+    (_, call), (seen, answer) = task.demonstrations
+    assert (call.tool_calls, seen.text, answer) == ((ToolCall("add", {"a": 1}),), "S\nQ\n\n2", "A")
+    assert task.columns["prompt"][1] == {"role": "user", "content": "Q"} and seen.tools == [{"name": "add"}]
+
+
+def test_a_turn_of_weight_zero_is_not_taught(file):
+    turns = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": str(n), "weight": n}] for n in (0, 1)]
+    (task,) = read(file({"messages": turns[0] + turns[1]})).training()
+    assert [answer for _, answer in task.demonstrations] == ["1"]
+
+
+def test_a_mapping_renames_columns_and_reaches_into_them(file, tmp_path):
+    (tmp_path / "a.csv").write_text("Klausur\n FRAGE ;Antwort\nWo?;007\n")
+    mapping = "data.columns={prompt: Frage, answer: Antwort}"
+    (result,) = command("check-data", f"data.path={tmp_path}/a.csv", mapping, "show=1")
+    assert [(row["prompt"], row["columns"]) for row in result["first_rows"]] == [
+        ([{"role": "user", "content": "Wo?"}], {"answer": "007"})
+    ]
+    path = file({"prompt": "unused", "meta": {"text": "Q"}, "answer": "7"})
+    assert columns_of(path, columns={"prompt": "meta.text", "completion": "answer"}) == [
+        {"prompt": "Q", "meta": {"text": "Q"}, "answer": "7", "completion": "7"}
+    ]
+
+
+def test_a_file_to_predict_on_may_lack_the_mapped_answer(file):
+    assert columns_of(file({"Frage": "Q"}), columns={"prompt": "Frage", "answer": "Antwort"}) == [{"prompt": "Q"}]
+
+
+CHOICE = {"question": "Which?", "options": ["red", "blue"], "topic": "{{answer}}", "answer": "B"}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "parts"),
+    [
+        (CHOICE, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE, {"reward_columns": ["options"]}, ["Which?"]),
+        (CHOICE | {"options": ["A", "B"]}, {}, ["Which?"]),
+        (CHOICE | {"options": ["(A) x", "(B) y"]}, {}, ["Which?\n(A) x\n(B) y"]),
+        (CHOICE, {"template": "{{options}}\n{{question}}"}, ["A. red\nB. blue\nWhich?"]),
+        (CHOICE | {"options": []}, {"template": "{{Topic}}: {{prompt}} {answer}"}, ["{{answer}}: Which? {answer}"]),
+        ({"image": "0.png", "kind": "cats"}, {"template": "Count {{kind}}:<image>"}, ["Count cats:", "IMAGE"]),
+        (SHAPES["llava"], {"template": "{{prompt}}!"}, ["IMAGE", "Q!"]),
+        (
+            {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "image": "0.png"},
+            {"template": "See {{prompt}}!"},
+            ["See ", "IMAGE", "!"],
+        ),
+    ],
+)
+def test_the_model_is_asked_what_the_template_and_the_choices_say(file, row, settings, parts):
+    assert layout(read(file(row), **settings).training()[0].observation) == parts
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"template": "Be brief."}, "leaves out the row's question"),
+        ({"template": "{{prompt}} {{topik}}"}, "column in data.template: 'topik'. Did you mean 'topic'"),
+        ({"columns": {"solution": "anwser"}}, "column in data.columns: 'anwser'. Did you mean 'answer'"),
+        ({"columns": {"prompt": "Frage"}}, "no value in the column prompt. .* one of question"),
+        ({"columns": {"kind": "topic"}, "template": "{{prompt}}{{topic}}"}, "write {{kind}}"),
+    ],
+)
+def test_a_setting_that_names_no_column_is_refused(file, settings, expected):
+    with pytest.raises(UserError, match=expected):
+        read(file(CHOICE), **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "count", "images", "asked"),
+    [("llama", "gsm8k/test.jsonl", 1319, 0, "Janet"), ("idefics3", "mathvision/questions.jsonl", 40, 40, "How many")],
+)
+def test_public_files_go_through_every_command_unchanged(
+    public_data, model, tmp_path, name, file, count, images, asked
+):
+    data = f"data.path={public_data / file}"
+    (checked,) = command("check-data", data, "show=1")
+    assert (checked["rows"], checked["faults"], checked["images"]["count"]) == (count, 0, images)
+    assert checked["first_rows"][0]["prompt"][0]["content"].startswith(asked)
+    sampling = ["rollout.groups=2", "rollout.group_size=2", "rollout.max_new_tokens=2", "validation.count=4"]
+    run = train(tmp_path / "run", *model(name), data, "data.holdout=4", "reward=exact_match", "steps=1", *sampling)
+    assert rows(run)[0]["samples"] == 4
+    assert command("validate", f"run={run}")[0]["count"] == 4
+    # predict takes a file whole, and GSM8K is long.
+    if not images:
+        (tmp_path / "head.jsonl").write_bytes(b"".join((public_data / file).read_bytes().splitlines(True)[:40]))
+        data = f"data.path={tmp_path}/head.jsonl"
+    assert [type(one["completion"]) for one in command("predict", f"run={run}", data)] == [str] * 40
+
+
+def test_mathvision_s_options_reach_the_model(public_data):
+    texts = [task.observation.text for task in read(public_data / "mathvision/questions.jsonl").training()]
+    assert sum("\nE. " in text for text in texts) == 4 and any("\nA. red\nB. blue\n" in text for text in texts)

@@ -1,0 +1,70 @@
+"""Rows out of Parquet files and `datasets` tables, a batch at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vla_rl.data_backends import limits
+from vla_rl.errors import UserError, one_line
+
+BATCH_ROWS = 256
+BATCH_BYTES = 8 * 2**20
+
+
+def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    """As `read_json`. A fault that the metadata shows, or damage, takes its whole row group."""
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet file: {one_line(error)}") from error
+    with file:
+        end = 0
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            number, end = end + 1, end + group.num_rows
+            mean_size = group.total_byte_size // max(group.num_rows, 1) + 1
+            if mean_size > limits.ROW_SIZE:
+                name = f"{path}, row {number}" + (f" or one up to row {end}" if end > number else "")
+                yield name, UserError(f"{name} {limits.too_large()}")
+                continue
+            size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size))
+            try:
+                for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
+                    for row in batch.to_pylist():
+                        yield f"{path}, row {number}", row
+                        number += 1
+            except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+                name = f"{path}, rows {number} to {end}"
+                yield name, UserError(f"{name} cannot be read: {one_line(error)}. Write the file again.")
+
+
+def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterator[tuple[str, Any]]:
+    """A folder or a Hub id. From version 4, `datasets` runs no loading script."""
+    try:
+        import datasets
+    except ImportError as error:
+        raise UserError(f"{key}={place} needs the hub extra: pip install 'datasets>=4'.") from error
+
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise UserError(f"{key}={place} needs datasets 4 or later, which runs no scripts: pip install 'datasets>=4'.")
+    try:
+        if any((Path(place) / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+            dataset = datasets.load_from_disk(place)
+            dataset = dataset[split] if isinstance(dataset, dict) else dataset
+        else:
+            dataset = datasets.load_dataset(place, subset, split=split)
+    except (OSError, ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(
+            f"Cannot load the split '{split}' of {key}={place}. Check the name, data.split, data.subset and the "
+            f"network, or give a local file. Cause: {one_line(error)[:400]}"
+        ) from error
+    yield from ((f"{place}, {split} row {number}", row) for number, row in enumerate(encoded_rows(dataset), 1))
+
+
+def encoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Of a `datasets.Dataset`. As Arrow, images stay encoded until their row is drawn."""
+    for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
+        yield from batch.to_pylist()

@@ -1,0 +1,124 @@
+"""Rows out of JSON text, one at a time: an array of them, or one after another, each on one line or on several."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from vla_rl.data_backends import limits
+from vla_rl.data_backends.decoding import NOT_TEXT, UNDECODED, open_text
+from vla_rl.errors import UserError, one_line
+
+BLOCK = 2**16
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+OPENS_ALONE = re.compile(r"\{[ \t]*\n")
+LONGEST_TOKEN = 16
+"""Of those that are no string. An error this near the end of a block may be a token cut in two."""
+
+
+def read_json(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each row after its name. In place of a row that cannot be read comes a `UserError`, and then the next row."""
+    with open_text(path) as file:
+        scanner, in_array, number, is_broken = _Scanner(file), False, 0, False
+        while first := scanner.next_character():
+            if first == ("]" if in_array else "["):
+                in_array = not in_array
+                scanner.move(scanner.at + 1)
+                continue
+            if scanner.skip_remark():
+                continue
+            number += 1
+            name = f"{path}, line {scanner.line}" + (f" (row {number})" if in_array else "")
+            try:
+                row = scanner.value()
+            except UserError as error:
+                row, is_broken = UserError(f"{name} {error}"), True
+            if not (in_array or isinstance(row, dict | UserError)):  # Such as the year that begins a line of prose.
+                scanner.skip_to("\n")
+            yield name, row
+        if in_array and not is_broken:
+            raise UserError(f"{path}, line {scanner.line} is not valid JSON: the array has no end. Is the file whole?")
+
+
+class _Scanner:
+    """A window on the file that grows only as far as one row needs."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._decode = file, json.JSONDecoder().raw_decode
+        self._text, self._indent = "", ""
+        self.at, self.line = 0, 1
+
+    def move(self, to: int) -> None:
+        self.line += self._text.count("\n", self.at, to)
+        self.at = to
+
+    def next_character(self) -> str:
+        """Move to the next row or bracket. Empty at the end of the file."""
+        while True:
+            gap = BETWEEN_ROWS.match(self._text, self.at)
+            assert gap
+            self._indent = (self._indent + gap[0]).rpartition("\n")[2][-80:] if gap[0] else self._indent
+            self.move(gap.end())
+            if self.at < len(self._text) or not self._read_more():
+                return self._text[self.at : self.at + 1]
+
+    def skip_remark(self) -> bool:
+        """Move past a comment or a Markdown fence, if one begins here."""
+        if len(self._text) - self.at < 3:
+            self._read_more()
+        if is_remark := self._text.startswith(("#", "//", "```"), self.at):
+            self.skip_to("\n")
+        return is_remark
+
+    def value(self) -> Any:
+        """Move past one row, also if it is broken."""
+        try:
+            value, end = self._whole_value()
+        except UserError:
+            self._skip_row()
+            raise
+        finally:
+            self._indent = ""
+        is_undecoded = not self._text.isascii() and UNDECODED.search(self._text, self.at, end)
+        self.move(end)
+        if is_undecoded:
+            raise UserError(NOT_TEXT)
+        return value
+
+    def _whole_value(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return self._decode(self._text, self.at)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - LONGEST_TOKEN
+                if is_cut and len(self._text) - self.at > limits.ROW_SIZE:
+                    raise UserError(limits.too_large()) from error
+                if not (is_cut and self._read_more()):
+                    line = self.line + self._text.count("\n", self.at, error.pos)
+                    where = f" in line {line}" if OPENS_ALONE.match(self._text, self.at) else ""
+                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise UserError(f"is not valid JSON: {cause}{where}. Mend or remove it.") from error
+            except RecursionError as error:
+                raise UserError(limits.too_deep()) from error
+            except ValueError as error:
+                raise UserError(f"cannot be read: {one_line(error)}") from error
+
+    def _skip_row(self) -> None:
+        """A row on several lines lasts until a line opens another at the same indentation."""
+        self.skip_to(f"\n{self._indent}{{" if OPENS_ALONE.match(self._text, self.at) else "\n")
+
+    def skip_to(self, mark: str) -> None:
+        while (found := self._text.find(mark, self.at)) < 0:
+            self.move(max(self.at, len(self._text) - len(mark)))
+            if not self._read_more():
+                found = len(self._text)
+                break
+        self.move(found)
+
+    def _read_more(self) -> bool:
+        """Doubling keeps the time linear in a long row."""
+        held = len(self._text) - self.at
+        if more := self._file.read(max(BLOCK, min(held, limits.ROW_SIZE - held))):
+            self._text, self.at = self._text[self.at :] + more, 0
+        return bool(more)

@@ -1,0 +1,65 @@
+"""Rows out of what the Python API was handed: a list, a `datasets` table, a DataFrame or any indexable dataset."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from vla_rl import objects
+from vla_rl.data_backends import limits
+from vla_rl.data_backends.arrow_rows import encoded_rows
+from vla_rl.errors import UserError, describe, unknown
+
+
+def read_object(key: str, place: str, split: str) -> Iterator[tuple[str, Any]]:
+    """As `read_json`. Rows are named by their index, which counts from 0."""
+    rows, label = objects.lookup(place), place.removeprefix(objects.PLACE)
+    if isinstance(rows, Mapping) and any(_is(part, "datasets", "Dataset") for part in rows.values()):
+        if split not in rows:
+            raise unknown(f"split of {label}:", split, map(str, rows))
+        rows, label = rows[split], f"{label}[{split!r}]"
+    elif split != "train":
+        raise UserError(f"{label} is one table, so it has no split '{split}'. Pass the held-out rows apart.")
+    if isinstance(rows, Mapping | str | bytes) or not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
+        raise UserError(
+            f"{key} must be a list of dicts, a Dataset, a DataFrame or another table with a length and an index, "
+            f"not {type(rows).__name__}."
+        )
+    if _is(rows, "datasets", "Dataset") and rows.format["type"] != "custom":  # A transform must still be applied.
+        yield from ((f"{label}[{index}]", row) for index, row in enumerate(encoded_rows(rows)))
+        return
+    if _is(rows, "pandas", "DataFrame"):
+        if not rows.columns.is_unique:
+            raise UserError(f"{label} has two columns of one name. Rename or remove one.")
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    for index in range(len(rows)):
+        name = f"{label}[{index}]"
+        try:
+            row = _plain(rows[index], limits.DEPTH)
+        except UserError as error:
+            row = UserError(f"{name}: {error}")
+        except Exception as error:
+            row = UserError(f"{name} raised {describe(error)}.")
+        yield name, row
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """Imports nothing: whoever has such an object has imported its module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """A copy in the types that a file gives. An array of two or more dimensions stays one, as it may be an image."""
+    if depth < 0:
+        raise UserError(f"the row {limits.too_deep()}")
+    if _is(value, "torch", "Tensor"):
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic) and (value.ndim < 2 or value.dtype.kind not in "buif"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner, depth - 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, depth - 1) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,72 @@
+"""What the model is asked: a row's prompt, with its choices, inside `data.template`."""
+
+import re
+from collections.abc import Mapping
+from string import ascii_uppercase
+from typing import Any
+
+from vla_rl.data_backends.columns import as_text, key_in, value_at
+from vla_rl.errors import UserError
+
+FIELD = re.compile(r"\{\{ *([^\W\d][\w. -]*?) *\}\}")
+"""Two braces, since prompts are full of single ones, as in `\\boxed{answer}`."""
+CHOICES = ("options", "choices")
+BARE_QUESTIONS = ("question", "problem")
+
+
+def fields_of(template: str) -> list[str]:
+    """The columns that it names, apart from the prompt."""
+    return [name for name in FIELD.findall(template) if name != "prompt"]
+
+
+def worded(template: str, prompt: Any, column: str | None, values: Mapping[str, Any]) -> Any:
+    """`prompt`, from `column` if the row has one, with `template` in place of its last user message."""
+    used = {key_in(values, name) or name for name in FIELD.findall(template)}
+    if column in BARE_QUESTIONS and isinstance(prompt, str):
+        choices = [_written(key, values[key]) for key in CHOICES if key not in used and _are_choices(values.get(key))]
+        prompt = "\n".join([prompt, *filter(None, choices)])
+    if not template:
+        return prompt
+    if column and not used & {"prompt", column}:
+        raise UserError(f"data.template leaves out the row's {column}. Write {{{{prompt}}}} where it belongs.")
+    if not isinstance(prompt, list):
+        return _filled(template, prompt, column, values)
+    users = [at for at, message in enumerate(prompt) if isinstance(message, dict) and message.get("role") == "user"]
+    if not users:
+        raise UserError("there is no user message for data.template to word.")
+    last = prompt[users[-1]]
+    content = _filled(template, last.get("content"), column, values)
+    return [*prompt[: users[-1]], last | {"content": content}, *prompt[users[-1] + 1 :]]
+
+
+def _filled(template: str, content: Any, column: str | None, values: Mapping[str, Any]) -> Any:
+    """Text, or a list of parts if `content` is one. A column's own text is never searched for fields."""
+    if not isinstance(content, str | list):
+        return content
+    pieces: list[Any] = []
+    for index, piece in enumerate(FIELD.split(template)):
+        if index % 2 == 0:
+            pieces.append(piece)
+        elif piece == "prompt" or (column and key_in(values, piece) == column):
+            pieces += content if isinstance(content, list) else [content]
+        else:
+            pieces.append(_written(piece, value_at(values, piece)))
+    return [piece for piece in pieces if piece] if isinstance(content, list) else "".join(pieces).rstrip("\n")
+
+
+def _are_choices(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(one, str | int | float) for one in value)
+
+
+def _written(name: str, value: Any) -> str:
+    """A list has one item a line. Choices get letters, unless they have them or are only the letters in a picture."""
+    if not isinstance(value, list):
+        return "" if value is None else as_text(value)
+    items = list(map(as_text, value))
+    if name.lower() not in CHOICES or len(items) > len(ascii_uppercase):
+        return "\n".join(items)
+    pairs = list(zip(ascii_uppercase, items, strict=False))
+    if all(letter == item for letter, item in pairs):
+        return ""
+    has_letters = all(re.match(rf"\(?{letter}[.):]", item) for letter, item in pairs)
+    return "\n".join(item if has_letters else f"{letter}. {item}" for letter, item in pairs)
