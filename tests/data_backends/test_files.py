@@ -70,6 +70,11 @@ def test_unquoted_text_stays_whole_where_that_is_the_only_reading(saved):
     ]
 
 
+def test_an_object_around_the_rows_is_opened(saved):
+    assert columns_of(saved("a.json", json.dumps({"version": 1, "tags": ["a"], "data": ROWS}))) == ROWS
+    assert columns_of(saved("a.json", json.dumps(row := {"prompt": "Q", "shots": ROWS}))) == [row]
+
+
 def test_comments_and_fences_are_no_rows(saved):
     assert columns_of(saved("a.jsonl", f"```json\n// made today\n{LINES}# {LINES[:20]}\n```")) == ROWS
 

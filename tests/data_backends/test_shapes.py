@@ -1,6 +1,7 @@
 """The shapes of other trainers' files, the column mapping and the template."""
 
 import json
+import random
 
 import pyarrow
 import pyarrow.parquet
@@ -8,7 +9,7 @@ import pytest
 
 from tests.rewards.scoring import group_of, rewards_of
 from tests.support import tiny
-from tests.support.files import columns_of, encoded, layout, read
+from tests.support.files import columns_of, encoded, layout, read, survey
 from tests.support.runs import command, rows, train, write_rows
 from vla_rl import ToolCall, UserError
 
@@ -55,6 +56,46 @@ def test_sharegpt_s_system_column_calls_and_observations_are_messages(file):
     (_, call), (seen, answer) = task.demonstrations
     assert (call.tool_calls, seen.text, answer) == ((ToolCall("add", {"a": 1}),), "S\nQ\n\n2", "A")
     assert task.columns["prompt"][1] == {"role": "user", "content": "Q"} and seen.tools == [{"name": "add"}]
+
+
+def test_a_row_with_any_value_anywhere_is_read_or_named(file):
+    rng = random.Random(0)
+    junk = [
+        None,
+        True,
+        3,
+        0.5,
+        "",
+        "x",
+        "[",
+        "tool_call",
+        "<image2>",
+        [],
+        [[]],
+        [3],
+        [None],
+        {},
+        [{}],
+        {"type": "video"},
+    ]
+    keys = ["role", "content", "type", "text", "image", "video", "videos", "tools", "tool_calls", "system", "options"]
+
+    def spoiled(value, chance=0.06):
+        if rng.random() < chance:
+            return rng.choice(junk)
+        if isinstance(value, dict):
+            extra = {rng.choice(keys): rng.choice(junk)} if rng.random() < 0.3 else {}
+            return {key: spoiled(inner) for key, inner in value.items()} | extra
+        return list(map(spoiled, value)) if isinstance(value, list) else value
+
+    parts = [{"type": "text", "text": "Q"}, {"type": "image_url", "image_url": {"url": "0.png"}}]
+    calling = [{"role": "user", "content": parts}, TURNS[1], {"role": "tool_call", "content": '{"name": "f"}'}]
+    shapes = [{"messages": calling}, *(shape for name, shape in SHAPES.items() if name != "verl")]
+    path = file(*(spoiled(rng.choice(shapes), 0) for _ in range(1000)))
+    for template in ("", "{{prompt}} {{id}}"):
+        summary, faults = survey(path, show=1000, template=template)
+        named = [row["name"] for row in summary["first_rows"]] + [fault.partition(": ")[0] for fault in faults]
+        assert sorted(named) == sorted(f"{path}, line {n + 1}" for n in range(1000)) and 100 < len(faults) < 900
 
 
 def test_a_turn_of_weight_zero_is_not_taught(file):

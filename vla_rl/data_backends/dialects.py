@@ -29,7 +29,7 @@ def standard_messages(messages: list[Any]) -> list[Any]:
         # Calls that follow the assistant's words, or each other, are one turn.
         if not (result and isinstance(result[-1], dict) and result[-1].get("role") == "assistant"):
             result.append({"role": "assistant", "content": ""})
-        result[-1]["tool_calls"] = [*(result[-1].get("tool_calls") or ()), *_calls(message.get("content"))]
+        result[-1]["tool_calls"] = [*_calls(result[-1].get("tool_calls") or []), *_calls(message.get("content"))]
     return result
 
 

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from vla_rl.data_backends import limits
+from vla_rl.data_backends.columns import plain_name
 from vla_rl.data_backends.decoding import NOT_TEXT, UNDECODED, open_text
 from vla_rl.errors import UserError, one_line
 
@@ -17,7 +18,7 @@ LONGEST_TOKEN = 16
 """Of those that are no string. An error this near the end of a block may be a token cut in two."""
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Any]]:
+def read_json(path: Path, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Each row after its name. In place of a row that cannot be read comes a `UserError`, and then the next row."""
     with open_text(path) as file:
         scanner, in_array, number, is_broken = _Scanner(file), False, 0, False
@@ -36,9 +37,24 @@ def read_json(path: Path) -> Iterator[tuple[str, Any]]:
                 row, is_broken = UserError(f"{name} {error}"), True
             if not (in_array or isinstance(row, dict | UserError)):  # Such as the year that begins a line of prose.
                 scanner.skip_to("\n")
-            yield name, row
+            if number == 1 and not in_array and (inner := _wrapped(row, expected)) and not scanner.next_character():
+                yield from ((f"{path}, row {place}", one) for place, one in enumerate(inner, 1))
+            else:
+                yield name, row
         if in_array and not is_broken:
             raise UserError(f"{path}, line {scanner.line} is not valid JSON: the array has no end. Is the file whole?")
+
+
+def _wrapped(value: Any, expected: Collection[str]) -> list[Any]:
+    """The rows of an object such as `{"version": 1, "data": [...]}`, which has no `expected` column itself."""
+
+    def is_row(one: Any) -> bool:
+        return isinstance(one, dict) and any(plain_name(key) in expected for key in one)
+
+    if not isinstance(value, dict) or is_row(value):
+        return []
+    tables = [inner for inner in value.values() if isinstance(inner, list) and inner and is_row(inner[0])]
+    return tables[0] if len(tables) == 1 else []
 
 
 class _Scanner:

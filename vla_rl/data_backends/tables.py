@@ -91,7 +91,7 @@ def _source(
             raise UserError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
     if suffix == ".parquet":
         return read_parquet(path)
-    return read_csv(path, expected) if suffix in CSV_SUFFIXES else read_json(path)
+    return (read_csv if suffix in CSV_SUFFIXES else read_json)(path, expected)
 
 
 def _is_file_name(suffix: str) -> bool:
