@@ -30,6 +30,8 @@ COMMANDS = {
     "check-data": "List every fault in data.path=, and summarise the rest. It loads no model.",
     "check-adapter": "Test that adapter= samples, scores, learns, exports and shards as it should.",
 }
+WITHOUT_TORCH = ("report", "check-data")
+"""These need no ranks or device, and torch takes longer to import than most files take to read."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,6 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(_help([setting for setting in settings if "=" in setting]))
         elif command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
+        elif command in WITHOUT_TORCH:
+            if os.environ.get("WORLD_SIZE", "1") != "1":
+                raise UserError(f"{command} runs in one process. Start it without torchrun.")
+            _print_results(command, True, settings)
         else:
             _check_early(command, settings)
             return _run(command, settings)
@@ -70,14 +76,9 @@ def _run(command: str, settings: Sequence[str]) -> int:
     from vla_rl.parallel.watchdog import RankLost
     from vla_rl.parallel.world import OtherRankFailed, World
 
-    world, results = World(), sys.stdout
-    log_to_stderr(world.is_main)
+    world = World()
     try:
-        # Whatever a user's reward or adapter prints must not mix with the results.
-        with contextlib.redirect_stdout(sys.stderr):
-            for result in importlib.import_module(f"vla_rl.commands.{command.replace('-', '_')}").run(settings, world):
-                if world.is_main:
-                    print(to_json(result), file=results, flush=True)
+        _print_results(command, world.is_main, settings, world)
     except (UserError, RankLost, OtherRankFailed) as error:
         code = _report(error)
         if world.size > 1 and not getattr(error, "on_all_ranks", False):
@@ -95,6 +96,16 @@ def _run(command: str, settings: Sequence[str]) -> int:
         raise
     world.close()
     return 0
+
+
+def _print_results(command: str, is_main: bool, *arguments: object) -> None:
+    log_to_stderr(is_main)
+    results = sys.stdout
+    # Whatever a user's reward or adapter prints must not mix with the results.
+    with contextlib.redirect_stdout(sys.stderr):
+        for result in importlib.import_module(f"vla_rl.commands.{command.replace('-', '_')}").run(*arguments):
+            if is_main:
+                print(to_json(result), file=results, flush=True)
 
 
 def _abandon(code: int) -> None:

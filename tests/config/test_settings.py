@@ -91,10 +91,10 @@ def test_text_stays_text_on_the_command_line_and_in_a_saved_run(tmp_path):
     pieces = ["${", "oc.env:HOME}", "\\", "???", ": ", "007", "no", "[", "#", "'", '"', "\n", "é", "=", "1e3", "~", " "]
     rng = random.Random(0)
     for text in [*pieces, *("".join(rng.choices(pieces, k=3)) for _ in range(60))]:
-        config = load_config(["adapter=vlm", "data.path=x", f"prompt={text}", f"data.completion_column={text}"])
-        assert config.prompt == config.data.completion_column == text
+        config = load_config(["adapter=vlm", "data.path=x", f"prompt={text}", f"data.template={text}"])
+        assert config.prompt == config.data.template == text
         (tmp_path / "config.yaml").write_text(to_yaml(config))
-        assert load_config([f"run={tmp_path}"]).data.completion_column == text
+        assert load_config([f"run={tmp_path}"]).data.template == text
 
 
 @pytest.mark.parametrize(

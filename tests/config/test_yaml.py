@@ -11,7 +11,7 @@ from vla_rl.errors import UserError
 CLEAN = """adapter: vlm
 data:
   path: rows.jsonl
-  instruction: Réponds en ${langue} pour 5 €, “brièvement”.
+  template: Réponds en ${langue} pour 5 €, “brièvement”.
 optim: {lr: 1e-6}
 """
 
@@ -31,7 +31,7 @@ def load(tmp_path, monkeypatch):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(load, encoding, newline):
     config = load(CLEAN.replace("\n", newline).encode(encoding))
-    assert (config.data.instruction, config.optim.lr) == ("Réponds en ${langue} pour 5 €, “brièvement”.", 1e-6)
+    assert (config.data.template, config.optim.lr) == ("Réponds en ${langue} pour 5 €, “brièvement”.", 1e-6)
 
 
 @pytest.mark.parametrize("quote", ["", "'", '"'])
@@ -48,9 +48,9 @@ def test_a_windows_path_finds_a_reward(load, tmp_path):
 
 
 def test_backslashes_in_other_text_and_in_json_keep_their_meaning(load):
-    data = {"path": "caf\u00e9\\new.csv", "instruction": "A:\nUse \\boxed{}"}
+    data = {"path": "caf\u00e9\\new.csv", "template": "A:\nUse \\boxed{}"}
     config = load(json.dumps({"adapter": "vlm", "data": data}))
-    assert (config.data.path, config.data.instruction) == ("café/new.csv", data["instruction"])
+    assert (config.data.path, config.data.template) == ("café/new.csv", data["template"])
 
 
 def test_numbers_are_decimal_and_text_keeps_its_spelling(load):
@@ -72,7 +72,7 @@ def test_saved_settings_read_back_the_same(load):
     pieces, rng = ["\\", "\t", "n", '"', "é", "\x85", " ", "007", "path: ", "\n", "${"], random.Random(0)
     for _ in range(20):
         path, text = ("".join(rng.choices(pieces, k=5)) for _ in range(2))
-        config = load_config(["adapter=vlm", f"data.path=x{path}", f"data.instruction={text}"])
+        config = load_config(["adapter=vlm", f"data.path=x{path}", f"data.template={text}"])
         assert load(to_yaml(config)) == config
 
 
@@ -83,7 +83,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n
     ("content", "expected"),
     [
         ("optim:\n\tlr: 1", "Indent with spaces"),
-        ('data: {instruction: "Use \\dfrac"}', "single quotes"),
+        ('data: {template: "Use \\dfrac"}', "single quotes"),
         ("- steps", "key: value"),
         ("steps: !!python/object/apply:os.getpid []", "python/object"),
         ("steps: " + "[" * 40 + "]" * 40, "nested more than 32"),

@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.files import columns_of, read, survey
 from tests.support.runs import write_rows
 from vla_rl import UserError
-from vla_rl.data_backends import json_rows
+from vla_rl.data_backends.tables import json_rows
 
 ROWS = [{"prompt": "Wie groß, in m²; “so”?", "answer": "007"}, {"prompt": 'Say "a"\nthen b', "answer": "1.50"}]
 CLEAN = 'prompt,answer\n"Wie groß, in m²; “so”?",007\n"Say ""a""\nthen b",1.50\n'

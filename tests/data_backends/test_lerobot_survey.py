@@ -13,7 +13,7 @@ from tests.support import datasets
 from tests.support.datasets import LENGTHS, POINTER, TASKS, build, edit_info, edit_rows, painted, read, write_video
 from tests.support.runs import command, in_process, refusal
 from vla_rl import UserError
-from vla_rl.data_backends.lerobot import LeRobotConfig, LeRobotData, ranges, video
+from vla_rl.data_backends.lerobot import LeRobotConfig, LeRobotData, ranges
 
 NAN = float("nan")
 
@@ -171,7 +171,7 @@ def test_one_bad_file_is_one_fault(copy, version, name):
 
 
 def test_frames_over_the_pixel_limit_are_refused_by_both(originals, monkeypatch):
-    monkeypatch.setattr(video, "MAX_PIXELS", 64 * 63)
+    monkeypatch.setattr("vla_rl.data_backends.limits.PIXELS", 64 * 63)
     words = "file-000.mp4 has 64 x 64 pixels, and the limit is 4,032"
     assert_faults(survey(originals["v3.0"], cameras=["top"], episodes=[0, 1])[1], words)
     with pytest.raises(UserError, match=words):

@@ -17,8 +17,9 @@ from tests.support import tiny
 from tests.support.files import encoded, read, survey
 from tests.support.runs import write_rows
 from vla_rl import UserError
-from vla_rl.data_backends import json_rows, limits
+from vla_rl.data_backends import limits
 from vla_rl.data_backends.media import load_image
+from vla_rl.data_backends.tables import json_rows
 
 GREY, WHITE, RED = (128, 128, 128), (255, 255, 255), (255, 0, 0)
 RED_PALETTE = Image.new("RGB", (2, 2), RED).quantize()

@@ -68,7 +68,7 @@ def test_robots_workers_and_columns_are_combined():
     assert task.demonstrations[0][0] is task.observation and task.observation.robot == "arm"
     data.check_demonstrations()
     with pytest.raises(UserError, match=r"text: .*nothing for SFT"):
-        mix("[{path: legs}, {path: captions.jsonl, label: text, completion_column: gone}]").check_demonstrations()
+        mix("[{path: legs}, {path: captions.jsonl, label: text, columns: {completion: gone}}]").check_demonstrations()
 
 
 def test_default_labels_give_way_to_given_ones():
@@ -87,7 +87,7 @@ def test_the_fingerprint_follows_data_weights_and_settings_and_not_the_place(tmp
     for sources in (
         "[{path: legs, weight: 2}, {path: captions.jsonl}]",
         "[{path: legs, episodes: [0, 1]}, {path: captions.jsonl}]",
-        "[{path: legs}, {path: captions.jsonl, completion_column: episode}]",
+        "[{path: legs}, {path: captions.jsonl, columns: {completion: episode}}]",
     ):
         assert mix(sources).fingerprint() != original
 

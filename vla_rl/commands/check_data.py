@@ -2,15 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vla_rl.config.commands import uses_of
 from vla_rl.config.loading import load_config
 from vla_rl.errors import UserError
 from vla_rl.plugins import load_plugin
-
-if TYPE_CHECKING:  # Importing torch takes longer than checking most files.
-    from vla_rl.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +15,7 @@ FAULTS_IN_RESULT = 100
 """All are logged as they are found."""
 
 
-def run(arguments: Sequence[str], world: "World | None" = None) -> Iterator[dict[str, Any]]:
-    if world and world.size > 1:
-        raise UserError("check-data runs in one process. Start it without torchrun.")
+def run(arguments: Sequence[str]) -> Iterator[dict[str, Any]]:
     if "output" in {argument.partition("=")[0] for argument in arguments}:
         raise UserError("check-data prints its results, so it takes no output=.")
     config = load_config(arguments, uses_of("check-data", arguments))

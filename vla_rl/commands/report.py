@@ -7,7 +7,6 @@ from typing import Any
 
 from vla_rl.config.layers import Layer, read_arguments, text_of
 from vla_rl.errors import UserError, describe, unknown
-from vla_rl.parallel.world import World
 from vla_rl.report.findings import examine
 from vla_rl.report.page import is_report, render
 from vla_rl.report.runs import read_runs
@@ -20,14 +19,13 @@ FILE = "report.html"
 KEYS = ("run", "output", "trust_code")
 
 
-def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
-    with world.together():
-        given = read_arguments(arguments)
-        for key in (argument.partition("=")[0] for argument in arguments):
-            if key not in KEYS:
-                raise unknown("setting for report", key, KEYS)
-        places, output = _places(given), text_of(given, "output")
-        return [write(places, Path(output).expanduser() if output else None)] if world.is_main else []
+def run(arguments: Sequence[str]) -> list[dict[str, Any]]:
+    given = read_arguments(arguments)
+    for key in (argument.partition("=")[0] for argument in arguments):
+        if key not in KEYS:
+            raise unknown("setting for report", key, KEYS)
+    output = text_of(given, "output")
+    return [write(_places(given), Path(output).expanduser() if output else None)]
 
 
 def write(places: Sequence[str | Path], output: Path | None = None) -> dict[str, Any]:

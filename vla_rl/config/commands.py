@@ -26,8 +26,6 @@ def check_early(command: str, arguments: Sequence[str]) -> None:
     if command == "demo":
         Demo(arguments)
         return
-    if command == "report":  # It reads a run's logs, and none of its settings count.
-        return
     config = load_config(arguments, uses_of(command, arguments))
     if command == "train":
         check_training(config)

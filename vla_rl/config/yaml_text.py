@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
 import yaml
 
+from vla_rl.charsets import read_text
 from vla_rl.errors import UserError, one_line
 
 MOST_BYTES, MOST_VALUES, DEEPEST = 2**20, 100_000, 32
@@ -67,8 +67,9 @@ def read_argument(text: str) -> Value:
 def read_file(path: Path) -> list[tuple[str, Value]]:
     """The keys at its top, in order. A section that is written twice comes twice."""
     try:
-        with path.open("rb") as file:
-            text = _decoded(file.read(MOST_BYTES + 1))
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES:,} bytes.")
+        text = read_text(path)
         is_typed = SAVED_MARK not in text
         root = _compose(_QUOTED_PLACE.sub(_unescaped, text) if is_typed else text)
         if root is None or root.tag == f"{_TAG}null":
@@ -85,12 +86,6 @@ def read_file(path: Path) -> list[tuple[str, Value]]:
             "'\\t'" in cause
         )
         raise UserError(f"Cannot read the settings in {path}: {cause}{hint}") from error
-
-
-def _decoded(content: bytes) -> str:
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES:,} bytes.")
-    return str(charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"]).best())
 
 
 def _unescaped(match: re.Match[str]) -> str:

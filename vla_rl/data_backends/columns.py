@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vla_rl.data_backends import limits
-from vla_rl.data_backends.pixels import from_array
+from vla_rl.data_backends.media.pixels import from_array
 from vla_rl.errors import UserError
 
 PROMPTS = ("prompt", "messages", "conversations", "question", "problem")

@@ -13,7 +13,7 @@ from vla_rl.errors import UserError
 from vla_rl.objects import is_object
 from vla_rl.records import Episode, Group, Observation
 from vla_rl.rewards import running
-from vla_rl.rewards.functions import Function, Job, Result, Setup, ground_truth
+from vla_rl.rewards.functions import Function, Job, Result, Setup
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,6 @@ class _Call(NamedTuple):
     episodes: Sequence[Episode]
 
 
-def _answers_as_verl(columns: Collection[str]) -> bool:
-    return "reward_model" in columns and "answer" not in columns and "solution" not in columns
-
-
 class Rewards:
     """A function is called once per group or once per sample, so results do not depend on the ranks."""
 
@@ -45,7 +41,7 @@ class Rewards:
             for label, name in zip(short, weights, strict=True)
         ]
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=steps)
-        known = {*columns, *PROVIDED, *(["answer"] if _answers_as_verl(columns) else [])}
+        known = {*columns, *PROVIDED}
         for function in self._functions:
             for options in function.needs:
                 if not set(options) & known:
@@ -119,8 +115,6 @@ class Rewards:
         if task.observation.images:
             shown = {"image": task.observation.images[0], "images": task.observation.images}
             columns |= {name: value for name, value in shown.items() if columns.get(name)}
-        if _answers_as_verl(columns):
-            columns["answer"] = ground_truth(columns["reward_model"])
         prompt = columns.pop("prompt", task.observation.text)
         actions: list[Any] = [episode.decisions[-1].action for episode in episodes]
         is_chat = isinstance(prompt, list)

@@ -1,21 +1,19 @@
 """The objects in a metadata file, be it JSON, JSON lines or Parquet."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vla_rl.charsets import read_text
+from vla_rl.data_backends import limits
 from vla_rl.data_backends.lerobot.faults import Fault, reporting
 from vla_rl.data_backends.lerobot.files import open_table, refuse_pointer
 from vla_rl.errors import UserError, one_line
 
-log = logging.getLogger(__name__)
-
 MAX_JSON_BYTES = 256 * 2**20
-MAX_DEPTH = 64
 LARGEST = 2**53
 """Above it, floats skip whole numbers."""
 # An indented object or list, or else one line.
@@ -96,19 +94,10 @@ def _whole(path: Path) -> Path:
 def _text(path: Path) -> str:
     if (size := _whole(path).stat().st_size) > MAX_JSON_BYTES:
         raise UserError(f"{path} has {size:,} bytes, and the limit is {MAX_JSON_BYTES:,}. Convert the dataset to v3.0.")
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        # Python's default on a Western Windows. A file that has UTF-8 accents too is damaged, and would be garbled.
-        text = content.decode("cp1252", "replace")
-        if "\ufffd" in text or not content.decode(errors="ignore").isascii():
-            line = content.count(b"\n", 0, error.start) + 1
-            raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from error
-        log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+    text = read_text(path)
     if re.fullmatch(r"[\s\ufeff\[\]]*", text):
         raise UserError(f"{path} holds no entry. Download or copy the dataset's whole meta folder.")
-    return re.sub(r"\r+\n?", lambda ends: "\n" if ends[0].endswith("\n") else "\n" * len(ends[0]), text)
+    return text
 
 
 def _values(path: Path, line: int, record: str) -> Iterator[Any]:
@@ -130,7 +119,7 @@ def _entry(name: str, value: Any) -> Entry:
     if not isinstance(value, dict):
         raise UserError(f"{name} must be an object, in braces. {MEND}")
     level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(limits.DEPTH):
         inner = (one for outer in level for one in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [one for one in inner if isinstance(one, dict | list)]):
             return Entry(name, value)
@@ -138,4 +127,4 @@ def _entry(name: str, value: Any) -> Entry:
 
 
 def _too_deep(name: str) -> UserError:
-    return UserError(f"{name} is nested more than {MAX_DEPTH} levels deep. {MEND}")
+    return UserError(f"{name} is nested more than {limits.DEPTH} levels deep. {MEND}")

@@ -8,12 +8,12 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from vla_rl.data_backends import limits
 from vla_rl.data_backends.lerobot.files import refuse_pointer
 from vla_rl.errors import UserError, one_line
 
 # No playlists, which could send the decoder to other files or hosts.
 CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
-MAX_PIXELS = 120_000_000
 AGAIN = "Download or copy it again, or leave its episodes out with data.episodes."
 
 
@@ -31,13 +31,13 @@ class Movie:
             raise UserError(f"{path} holds no video that can be decoded. {AGAIN}")
         self._stream = self._container.streams.video[0]
         decoder = self._stream.codec_context
-        if decoder.width * decoder.height > MAX_PIXELS:
+        if decoder.width * decoder.height > limits.PIXELS:
             size = f"{decoder.width} x {decoder.height}"
             self.close()
-            raise UserError(f"The video {path} has {size} pixels, and the limit is {MAX_PIXELS:,}. Scale it down.")
+            raise UserError(f"The video {path} has {size} pixels, and the limit is {limits.PIXELS:,}. Scale it down.")
         # Random frames gain nothing from a decoder's own threads, and each of those holds buffers.
         decoder.thread_count = 1
-        decoder.options = {"max_pixels": str(MAX_PIXELS)}  # For frames that are larger than the header says.
+        decoder.options = {"max_pixels": str(limits.PIXELS)}  # For frames that are larger than the header says.
         self.period = 1 / float(self._stream.average_rate or fps)
         self.frame_bytes = 3 * decoder.width * decoder.height
         self._tick = float(self._stream.time_base or 1)

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from vla_rl.charsets import NOT_TEXT, UNDECODED, open_text
 from vla_rl.data_backends import limits
 from vla_rl.data_backends.columns import plain_name
-from vla_rl.data_backends.decoding import NOT_TEXT, UNDECODED, open_text
 from vla_rl.errors import UserError
 
 log = logging.getLogger(__name__)

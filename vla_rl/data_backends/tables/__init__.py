@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vla_rl.data_backends.arrow_rows import read_dataset, read_parquet
-from vla_rl.data_backends.csv_rows import read_csv
-from vla_rl.data_backends.decoding import NOT_TEXT
-from vla_rl.data_backends.json_rows import read_json
-from vla_rl.data_backends.object_rows import read_object
+from vla_rl.charsets import NOT_TEXT
+from vla_rl.data_backends.tables.arrow_rows import read_dataset, read_parquet
+from vla_rl.data_backends.tables.csv_rows import read_csv
+from vla_rl.data_backends.tables.json_rows import read_json
+from vla_rl.data_backends.tables.object_rows import read_object
 from vla_rl.errors import UserError, one_line
 from vla_rl.objects import is_object
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vla_rl import objects
 from vla_rl.data_backends import limits
-from vla_rl.data_backends.arrow_rows import encoded_rows
+from vla_rl.data_backends.tables.arrow_rows import encoded_rows
 from vla_rl.errors import UserError, describe, unknown
 
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from vla_rl.charsets import NOT_TEXT, UNDECODED, open_text
 from vla_rl.data_backends import limits
 from vla_rl.data_backends.columns import plain_name
-from vla_rl.data_backends.decoding import NOT_TEXT, UNDECODED, open_text
 from vla_rl.errors import UserError, one_line
 
 BLOCK = 2**16

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vla_rl.data_backends.mix_parts import Part, draws_of
+from vla_rl.data_backends.mix.parts import Part, draws_of
 from vla_rl.errors import UserError
 
 Summary = dict[str, Any]

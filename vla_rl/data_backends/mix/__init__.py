@@ -14,8 +14,8 @@ import numpy as np
 from vla_rl.config.schema import DataConfig, setting
 from vla_rl.config.typed import settings
 from vla_rl.data_backends.base import DataBackend, LazyTasks
-from vla_rl.data_backends.mix_parts import draws_of, parts_of
-from vla_rl.data_backends.mix_survey import survey
+from vla_rl.data_backends.mix.parts import draws_of, parts_of
+from vla_rl.data_backends.mix.survey import survey
 from vla_rl.errors import blaming
 from vla_rl.records import Robot, Task
 from vla_rl.seeds import derive_seed

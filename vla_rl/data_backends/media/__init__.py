@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.data_backends import limits
-from vla_rl.data_backends.fetching import SCHEMES, Url, fetch
-from vla_rl.data_backends.pixels import as_seen, from_array
+from vla_rl.data_backends.media.fetching import SCHEMES, Url, fetch
+from vla_rl.data_backends.media.pixels import as_seen, from_array
 from vla_rl.errors import UserError, one_line
 from vla_rl.records import Video
 
@@ -37,6 +37,8 @@ def locate(value: Any, folder: Path, urls: bool = False) -> Source:
         return value
     if isinstance(value, np.ndarray):
         return from_array(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str):
         raise UserError(f"an image or video must be a path or hold bytes, not {str(value)[:80]}.")
     value = value.strip()

@@ -8,6 +8,8 @@ from typing import TextIO
 
 import charset_normalizer
 
+from vla_rl.errors import UserError
+
 log = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 2**16
@@ -22,6 +24,19 @@ def open_text(path: Path) -> TextIO:
     if encoding == "cp1252":
         log.info("%s is not UTF-8. Reading it as Windows-1252.", path)
     return path.open(encoding=encoding, errors="surrogateescape")
+
+
+def read_text(path: Path) -> str:
+    """All of a small file."""
+    try:
+        with open_text(path) as file:
+            text = file.read()
+    except UnicodeError as error:
+        raise UserError(f"{path} {NOT_TEXT}") from error
+    if stray := UNDECODED.search(text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise UserError(f"{path}, line {line} {NOT_TEXT}")
+    return text.removeprefix("\ufeff")
 
 
 def _encoding(path: Path) -> str:
