@@ -33,4 +33,5 @@ action_tokens:
 flow:
   # With more steps, most of an action's noise comes from early ones, whose log-probs say little about it.
   sft: {adapter.denoising_steps: 2, adapter.noise: 0.45}
-  grpo: {optim.lr: 6e-4, trainer: {epochs: 8, minibatches: 3}}
+  # It finds push later than tokens do.
+  grpo: {steps: 420, optim: {lr: 6e-4, decay_steps: 470}, trainer: {epochs: 8, minibatches: 3}}

@@ -76,7 +76,10 @@ def test_rows_and_functions_train_as_files_do(tmp_path):
     settings = {"adapter": toys.Unmask, **SMALL}
     path = write_rows(tmp_path / "rows.jsonl", ROWS)
     files = vla_rl.train(data=path, reward=f"{toys.__file__}:repeats", output=tmp_path / "a", **settings)
-    weighted = {lambda completions, answer: toys.repeats(completions, answer): 1, lambda completions: [1] * 4: 0}
+    weighted = {
+        lambda completions, answer: toys.repeats(completions, answer): 1,
+        lambda completions: [1] * len(completions): 0,
+    }
     objects = vla_rl.train(data=ROWS, val_data=ROWS[:2], reward=weighted, output=tmp_path / "b", **settings)
     torch.testing.assert_close(exported(objects.path), exported(files.path))
     assert objects.metrics[0]["reward/lambda_2"] == 1 and vla_rl.validate(objects)["count"] == 2

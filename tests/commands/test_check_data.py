@@ -119,8 +119,7 @@ def test_the_file_is_never_held_whole(tmp_path, name):
 
 
 def test_checking_prompts_needs_no_torch(tmp_path):
-    code = (
-        "import sys; from vla_rl.commands.check_data import run; list(run(sys.argv[1:])); print('torch' in sys.modules)"
-    )
+    code = "import sys; from vla_rl.cli import main; main(['check-data', *sys.argv[1:]]); print('torch' in sys.modules)"
     path = write_rows(tmp_path / "a.jsonl", [{"prompt": "a"}])
-    assert subprocess.check_output([sys.executable, "-c", code, f"data.path={path}"], text=True) == "False\n"
+    printed = subprocess.check_output([sys.executable, "-c", code, f"data.path={path}"], text=True)
+    assert printed.startswith('{"rows": 1,') and printed.endswith("\nFalse\n")

@@ -64,6 +64,7 @@ def brought(tmp_path_factory, model_folder):
     rows = [{"prompt": f"{number}?", "answer": str(number), "completion": str(number)} for number in range(300)]
     for name in ("train", "test", "answers", "questions"):
         write_rows(folder / f"{name}.jsonl", rows if name == "train" else rows[:3])
+    (folder / "quiz.csv").write_text("image,question,answer\ncats.png,How many?,2\n")
     write_rows(folder / "traces.jsonl", [row | {"group": 1, "reward": int(row["answer"])} for row in rows[:3]])
     return folder
 
@@ -75,12 +76,15 @@ def earlier(tmp_path_factory, model):
     command("record", "env=tabletop", "record.episodes=4", f"output={folder}/demos")
     sft = train(folder / "runs/sft", "adapter=flow", "trainer=sft", f"data.path={folder}/demos", *SHORTER["train"])
     train(folder / "runs/grpo", f"init={sft}", "env=tabletop", *SHORTER["train"])
+    for name in ("runs/a", "runs/b"):
+        shutil.copytree(folder / "runs/grpo", folder / name)
+    shutil.copytree(sft / "model", folder / "exported")
     train(folder / "runs/agent", *model("qwen2_5_vl"), "env=grid", "env.max_steps=2", *SHORTER["train"])
     return folder
 
 
 def fetch_missing(words, earlier):
-    for place in re.findall(r"(?:^| )(?:run|init|data\.path)=(\S+)", " ".join(words)):
+    for place in re.findall(r"(?:^| )(?:run|init|data\.path|adapter\.model)=(\S+)", " ".join(words)):
         for name in place.strip("[]").split(","):
             if name == "questions.csv" and not Path(name).exists():
                 runpy.run_path(ROOT / "examples/questions.py")["write"](30)
@@ -109,12 +113,10 @@ def follow(line, earlier, monkeypatch):
         runpy.run_path(ROOT / words[1], run_name="__main__")
         return
     name, settings = words[1] if words[0] == "vla-rl" else "train", [word for word in words if "=" in word]
-    if any(re.search(pattern, line) for pattern in SETTINGS_ONLY):
-        fetch_missing(settings, earlier)
-        check_early(name, settings)
-        return
     fetch_missing(settings, earlier)
-    if name == "serve":
+    if any(re.search(pattern, line) for pattern in SETTINGS_ONLY):
+        check_early(name, settings)
+    elif name == "serve":
         serve(settings)
     elif words[0] == "torchrun":
         fewer = ["rollout.workers=1"] * ("rollout.workers" in line) + ["rollout.round_tokens=2"] * ("round_" in line)
