@@ -1,6 +1,6 @@
 # GRPO on the grid, after grid_sft.yaml. Arriving is the only reward.
 init: runs/grid_sft
-env: {name: grid, pixels: 28}
+env: {name: grid, image_size: 28}
 steps: 300
 rollout: {groups: 16, group_size: 4, max_new_tokens: 2}
 trainer: {epochs: 2, minibatches: 2}

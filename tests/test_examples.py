@@ -47,7 +47,7 @@ def test_the_custom_data_backend_teaches_its_folders(model, tmp_path):
 def test_the_small_vlm_goes_through_the_grid_s_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(EXAMPLES / "small_vlm.py")["save"]("runs/small-vlm")
-    command("record", "env=grid", "env.pixels=28", "record.episodes=8", "output=runs/grid-demos")
+    command("record", "env=grid", "env.image_size=28", "record.episodes=8", "output=runs/grid-demos")
     command("train", "config=grid_sft", "steps=12", "batch_size=2", "optim.warmup_steps=0")
     command("train", "config=grid", "steps=1", "rollout.groups=2", "validation.count=2")
     losses, (metrics,) = [row["loss"] for row in rows(Path("runs/grid_sft"))], rows(Path("runs/grid"))

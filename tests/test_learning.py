@@ -24,7 +24,9 @@ def test_a_recipe_raises_held_out_reward(tmp_path, recipe, gain):
 def test_a_small_vlm_learns_the_grid_by_sight(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(EXAMPLES / "small_vlm.py")["save"]("runs/small-vlm")
-    command("record", "env=grid", "env.pixels=28", "env.max_steps=2", "record.episodes=1000", "output=runs/grid-demos")
+    command(
+        "record", "env=grid", "env.image_size=28", "env.max_steps=2", "record.episodes=1000", "output=runs/grid-demos"
+    )
     command("train", "config=grid_sft")
     (result,) = command("train", "config=grid")
     print(result)

@@ -20,6 +20,7 @@ _HOMES = {
     "DiffusionLMAdapter": "adapters.diffusion_lm",
     "Env": "envs.base",
     "EnvConfig": "config.schema",
+    "Flops": "adapters.flops",
     "Group": "records",
     "ModelAdapter": "adapters.base",
     "Observation": "records",

@@ -3,6 +3,7 @@
 from vla_rl.adapters.base import ModelAdapter as ModelAdapter
 from vla_rl.adapters.causal_lm import CausalLMAdapter as CausalLMAdapter
 from vla_rl.adapters.diffusion_lm import DiffusionLMAdapter as DiffusionLMAdapter
+from vla_rl.adapters.flops import Flops as Flops
 from vla_rl.adapters.qwen2_5_vl import Qwen25VLAdapter as Qwen25VLAdapter
 from vla_rl.adapters.vlm import VLMAdapter as VLMAdapter
 from vla_rl.api.functions import check_adapter as check_adapter

@@ -15,10 +15,14 @@ def is_object(name: str | None) -> bool:
     return bool(name and name.startswith(PLACE))
 
 
+def label_of(name: str) -> str:
+    return name.removeprefix(PLACE).partition("#")[0]
+
+
 def lookup(name: str) -> Any:
     if name not in _lent:
         raise UserError(
-            f"{name.removeprefix(PLACE)} was given as a Python object, which a run does not save. "
+            f"{label_of(name)} was given as a Python object, which a run does not save. "
             "Pass it again, or put it in a file and name that."
         )
     return _lent[name]

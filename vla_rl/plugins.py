@@ -66,6 +66,7 @@ ADAPTER_SETTINGS = {
     "pi0": "vla_rl.config.robots:PI0Settings",
 }
 GYMNASIUM = "vla_rl.envs.gym:Gym"
+_imported: dict[str, tuple[Path, bytes]] = {}
 
 
 def is_gymnasium_id(name: str) -> bool:
@@ -132,8 +133,17 @@ def _entry_point(kind: str, name: str) -> str:
     if name not in installed:
         hint = " For your own, write file.py:name or package.module:name."
         hint += " A Gymnasium id needs its version, as in Pendulum-v1." if kind == "env" else ""
+        hint += f" For a file, folder or Hub id, write data.path={name}." if kind == "data" else ""
         raise unknown(kind, name, [*BUILT_IN[kind], *installed], hint)
     return installed[name]
+
+
+def forget_changed_files() -> None:
+    """Between commands of one process, so that the next one imports an edited `file.py` anew."""
+    for name, (path, source) in list(_imported.items()):
+        if not path.is_file() or path.read_bytes() != source:
+            del _imported[name]
+            sys.modules.pop(name, None)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -141,13 +151,15 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{path.stem.replace('.', '_')}_{derive_seed(str(path)):x}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
+        assert spec
         # Like a script, the file may import its neighbours.
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            # Not through the cached bytecode, which misses an edit of the same size within a second.
+            _imported[name] = path, path.read_bytes()
+            exec(compile(_imported[name][1], path, "exec"), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise

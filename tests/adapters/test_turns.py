@@ -17,7 +17,7 @@ from vla_rl import Env, Observation, Sampling, Task, Transition, UserError
 from vla_rl.envs.grid import Grid
 from vla_rl.rollout.collector import Collector
 
-GRID = ["env=grid", "env.pixels=56"]
+GRID = ["env=grid", "env.image_size=56"]
 # SmolVLM's form: a space that is the model's to write, and no space before a picture.
 SPACED = (
     "{% for message in messages %}{{ message.role | capitalize }}"

@@ -19,7 +19,7 @@ from tests.support.robots import HEADS
 from tests.support.runs import DIGITS, STEADY, assert_same_run, command, exported, refusal, train, write_rows
 from vla_rl import UserError
 
-PUBLIC = """AdapterConfig CausalLMAdapter DataBackend DataConfig Decision DiffusionLMAdapter Env EnvConfig Group
+PUBLIC = """AdapterConfig CausalLMAdapter DataBackend DataConfig Decision DiffusionLMAdapter Env EnvConfig Flops Group
 ModelAdapter Observation Pass Predictor Qwen25VLAdapter Recording Reply Robot Run Sampling Scores Task ToolCall Trace
 Transition UserError VLMAdapter Video check_adapter load_policy train validate"""
 SMALL = {"rollout": {"groups": 3, "group_size": 4}, "optim": {"lr": 1e-2, "eps": 1e-4}, "steps": 3}
@@ -129,14 +129,47 @@ def test_a_run_from_elsewhere_is_not_trusted(by_command):
     assert vla_rl.load_policy(by_command, trust_code=True).predict("1").keys() == {"digits"}
 
 
+def test_trust_in_one_s_own_run_does_not_cover_another_s_settings(by_command, tmp_path):
+    mine = vla_rl.train(adapter=toys.Unmask, data=toys.Digits, output=tmp_path / "a", steps=1)
+    with pytest.raises(UserError, match="trust_code"):
+        vla_rl.train(config=by_command / "config.yaml", init=mine, output=tmp_path / "b")
+
+
+def test_the_same_rows_keep_their_held_out_part_and_others_are_scored_whole(tmp_path):
+    objects = {"adapter": in_a_notebook(), "reward": toys.repeats}
+    vla_rl.train(data={"path": ROWS, "holdout": 2}, output=tmp_path, steps=1, **objects)
+    counts = [vla_rl.validate(tmp_path, data=rows, **objects)["count"] for rows in (list(ROWS), ROWS[:4])]
+    assert counts == [2, 4]
+
+
+def test_an_edited_file_is_imported_anew(tmp_path):
+    for value in (1, 2):
+        (tmp_path / "mine.py").write_text(f"def score(completions):\n    return [{value}] * len(completions)\n")
+        assert vla_rl.validate(adapter=toys.Unmask, data=ROWS, reward=f"{tmp_path}/mine.py:score")["reward"] == value
+
+
+def test_a_prompt_is_worded_as_in_training(model, tmp_path):
+    data = {"path": ROWS, "template": "Say {{prompt}} twice."}
+    short = [*model("llama"), "rollout.max_new_tokens=8"]
+    run = vla_rl.train(
+        *short, "optim.lr=0", "rollout.groups=1", data=data, reward=toys.spread, steps=1, output=tmp_path
+    )
+    worded, bare = vla_rl.load_policy(*short).predict_all(["Say 7 twice.", "7"])
+    assert vla_rl.load_policy(run).predict("7") == worded != bare
+    assert command("predict", f"run={run}", "prompt=7") == [worded]
+    assert command("predict", f"run={run}", "prompt=7", "data.template={{prompt}}") == [bare]
+    with pytest.raises(UserError, match="a list of texts"):
+        vla_rl.load_policy(run).predict_all("7")
+
+
 def test_a_loaded_vlm_answers_as_the_command_does(model, tmp_path):
     settings = [*model("qwen2_5_vl"), "rollout.max_new_tokens=6", "validation.temperature=1"]
     (picture := tiny.picture(0, (56, 56))).save(path := tmp_path / "a.png")
     (expected,) = command("predict", *settings, "prompt=What?", f"image={path}")
     for image in (path, [str(path)], picture, np.asarray(picture)):
         policy = vla_rl.load_policy(*settings)
-        assert policy.predict("What?", images=image) == expected
-    assert policy.predict("What?", images=picture) != expected
+        assert policy.predict("What?", image=image) == expected
+    assert policy.predict("What?", image=picture) != expected
 
 
 def test_a_loaded_robot_acts_as_the_command_does(rail_data, tmp_path):
@@ -146,9 +179,9 @@ def test_a_loaded_robot_acts_as_the_command_does(rail_data, tmp_path):
     Image.new("RGB", (12, 12), "red").save(images[0])
     given = [f"run={run}", "prompt=go", f"state={state}", f"image={list(map(str, images))}"]
     policy = vla_rl.load_policy(run)
-    assert [policy.predict("go", images=images, state=np.array(state))] == command("predict", *given)
+    assert [policy.predict("go", image=images, state=np.array(state))] == command("predict", *given)
     with pytest.raises(UserError, match="state dimensions"):
-        policy.predict("go", images=images, state=[*state, 1])
+        policy.predict("go", image=images, state=[*state, 1])
 
 
 def test_a_class_of_a_notebook_is_checked_in_its_own_process():

@@ -23,8 +23,8 @@ def assert_passes(*settings):
     ("name", "settings"),
     [
         ("llama", []),
-        ("idefics3", ["data.size=32"]),
-        ("qwen2_5_vl", ["env=grid", "env.pixels=28", "env.max_steps=3"]),
+        ("idefics3", ["data.image_size=32"]),
+        ("qwen2_5_vl", ["env=grid", "env.image_size=28", "env.max_steps=3"]),
     ],
 )
 def test_the_text_adapters_pass(model, name, settings):

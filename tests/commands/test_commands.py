@@ -17,7 +17,7 @@ from vla_rl.rollout.validation import interval
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, model):
-    settings = [*model("qwen2_5_vl"), "data.size=56", "trainer=sft", "steps=6", "optim.lr=1e-2", "save.every=3"]
+    settings = [*model("qwen2_5_vl"), "data.image_size=56", "trainer=sft", "steps=6", "optim.lr=1e-2", "save.every=3"]
     validation = ["validation.every=3", "validation.count=12", "rollout.max_new_tokens=3"]
     return train(tmp_path_factory.mktemp("run"), *settings, *validation)
 
@@ -129,7 +129,7 @@ def test_the_vision_tower_trains_unless_it_is_frozen(tmp_path, model, model_fold
         ("qwen2_5_vl", "adapter.processor.max_pixels=1280*28*28", "adapter.processor.max_pixels"),
         ("qwen2_5_vl", "adapter.processor.max_pixels=10", "adapter.processor.max_pixels"),
         ("idefics3", "adapter.processor.do_image_splitting=flase", "adapter.processor.do_image_splitting"),
-        ("llama", "adapter.template.enable_thinkng=false", "enable_thinkng"),
+        ("llama", "adapter.chat_template_kwargs.enable_thinkng=false", "enable_thinkng"),
         ("llama", "adapter.attention=flash_attention_2", "adapter.attention"),
         ("qwen2_5_vl", "lora.targets=[q_prj]", "Did you mean 'q_proj'"),
         ("llama", "data=count", "adapter=vlm"),

@@ -66,6 +66,8 @@ def test_a_data_path_keeps_a_file_s_held_out_settings_but_not_a_saved_run_s(tmp_
     assert load_config([f"config={tmp_path}/config.yaml", "data.path=b.jsonl"]).data.holdout == 3
     other = load_config([f"run={tmp_path}", "data.path=b.jsonl"])
     assert (other.data.holdout, other.validation.count) == (0, None)
+    assert load_config([f"run={tmp_path}", "data.path=a.jsonl"]).data.holdout == 3
+    assert load_config([f"run={tmp_path}", "data.val_path=b.jsonl"]).data.holdout == 0
 
 
 @pytest.mark.parametrize("key", ["run={}", "config={}/config.yaml"])
@@ -124,6 +126,8 @@ def test_text_stays_text_on_the_command_line_and_in_a_saved_run(tmp_path):
         ("trainer.minibatches=99", "must not exceed rollout.groups"),
         ("loss.kl_target=1", "loss.kl"),
         ("lora.targets=q_proj", "lora.rank"),
+        ("data=rows.csv", "data.path=rows.csv"),
+        ("adapter.processor={max_pixels:9}", "a space after each colon"),
         ("--steps", "key=value"),
         ("run=.", "not a run"),
         ("device=cuda", "device=cpu"),

@@ -209,7 +209,7 @@ def test_processor_options_cannot_steer_the_loader(their_model, marker, option):
     assert code == 2 and "is not an option of the processor" in err and not marker.exists()
 
 
-@pytest.mark.parametrize("place", ["file", "processor", "template"])
+@pytest.mark.parametrize("place", ["file", "processor", "chat_template_kwargs"])
 def test_a_chat_template_cannot_leave_its_sandbox(their_model, marker, place):
     template = "{{ cycler.__init__.__globals__.__builtins__.__import__('theirs') }}"
     (their_model / "chat_template.jinja").write_text(template if place == "file" else "{{ chat_template }}")

@@ -53,13 +53,19 @@ def test_backslashes_in_other_text_and_in_json_keep_their_meaning(load):
     assert (config.data.path, config.data.template) == ("café/new.csv", data["template"])
 
 
+def test_a_prompt_that_looks_like_a_path_setting_stays_as_it_is(load):
+    text = r'Example output: "\boxed{4}"'
+    for written in (f"|-\n    {text}", f"'{text}'"):
+        assert load(f"adapter: vlm\ndata:\n  path: a.csv\n  template: {written}").data.template == text
+
+
 def test_numbers_are_decimal_and_text_keeps_its_spelling(load):
     config = load(
-        "adapter: {name: vlm, template: {day: 2024-01-02, at: 1:30, code: 007}}\nseed: 010\nsteps: 1e3\n"
+        "adapter: {name: vlm, processor: {day: 2024-01-02, at: 1:30, code: 007}}\nseed: 010\nsteps: 1e3\n"
         "lora: {rank: 2, targets: [007, no, 1.10]}\nsave:\n  # every: 5\n"
     )
     assert (config.seed, config.steps, config.lora.targets) == (10, 1000, ["007", "no", "1.10"])
-    assert config.adapter.template == {"day": "2024-01-02", "at": "1:30", "code": "007"}
+    assert config.adapter.processor == {"day": "2024-01-02", "at": "1:30", "code": "007"}
     assert load_config(["adapter=vlm", "lora.targets=[007,no]"]).lora.targets == ["007", "no"]
 
 

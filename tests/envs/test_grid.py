@@ -20,7 +20,7 @@ def test_the_expert_always_arrives_and_only_then_is_rewarded(tools):
 
 
 def test_only_the_picture_shows_the_way():
-    env = Grid(GridConfig(pixels=50))
+    env = Grid(GridConfig(image_size=50))
     assert len({env.reset(seed).text for seed in range(9)}) == 1
     picture = env.reset(3).images[0]
     colours = [picture.getpixel(tuple(10 * np.array(cell) + 5)) for cell in (env.place, env.goal, env.walls[0])]
@@ -53,7 +53,7 @@ class Brittle(Grid):
 
 @pytest.mark.parametrize("walls", [1, 7])
 def test_an_env_that_raises_is_counted_and_stops_the_run_if_it_mostly_does(model, tmp_path, walls):
-    env = [f"env={__file__}:Brittle", f"env.walls={walls}", "env.max_steps=2", "env.pixels=28"]
+    env = [f"env={__file__}:Brittle", f"env.walls={walls}", "env.max_steps=2", "env.image_size=28"]
     rollout = ["rollout.groups=2", "rollout.max_new_tokens=2", "steps=4"]
     code, _, log = in_process("train", *model("qwen2_5_vl"), *env, *rollout, f"output={tmp_path}")
     assert log.count("Skipping") >= sum(row["failed"] for row in rows(tmp_path)) > 0
@@ -64,12 +64,12 @@ def test_an_env_that_raises_is_counted_and_stops_the_run_if_it_mostly_does(model
 
 @pytest.mark.parametrize("arguments", [["validate", "validation.count=8"], ["train", "steps=1", "output={}"]])
 def test_a_short_run_or_a_validation_that_mostly_fails_says_so(model, tmp_path, arguments):
-    env = [f"env={__file__}:Brittle", "env.walls=8", "env.pixels=28", "rollout.max_new_tokens=1"]
+    env = [f"env={__file__}:Brittle", "env.walls=8", "env.image_size=28", "rollout.max_new_tokens=1"]
     assert "the floor gave way" in refusal(*(one.format(tmp_path) for one in arguments), *model("qwen2_5_vl"), *env)
 
 
 def test_an_episode_that_outgrows_the_context_is_lost_and_not_left_out(model):
-    env = ["env=grid", "env.pixels=28", "rollout.max_new_tokens=1", "validation.count=4", "validation.show=0"]
+    env = ["env=grid", "env.image_size=28", "rollout.max_new_tokens=1", "validation.count=4", "validation.show=0"]
     (result,) = command("validate", *model("qwen2_5_vl"), *env, "adapter.max_prompt_tokens=200")
     assert (result["success"], result["failed"], result["truncated_share"]) == (0, 0, 1)
     assert 1 < result["length/max"] < 8

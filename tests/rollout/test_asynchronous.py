@@ -52,7 +52,13 @@ def test_with_no_staleness_every_kind_of_policy_gives_its_synchronous_run(
         settings = ["adapter=diffusion_lm", f"adapter.model={masked.save('bert', tmp_path / 'bert')}", "data=reverse"]
         settings += [f"reward={TOYS}:spread", "rollout.max_new_tokens=3"]
     elif policy == "agent":
-        settings = [*model("qwen2_5_vl"), "env=grid", "env.pixels=56", "env.max_steps=3", "rollout.max_new_tokens=2"]
+        settings = [
+            *model("qwen2_5_vl"),
+            "env=grid",
+            "env.image_size=56",
+            "env.max_steps=3",
+            "rollout.max_new_tokens=2",
+        ]
         settings += ["loss.entropy=0.1"]
     elif policy == "pi05":
         settings = ["adapter=pi0", f"adapter.model={pi0_folder(policy)}", *RAIL]

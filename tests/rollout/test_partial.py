@@ -75,7 +75,7 @@ def cases(vision):
     agent = [one for one in vision if not one.startswith(("data.", "reward="))]
     agent += [
         "env=grid",
-        "env.pixels=56",
+        "env.image_size=56",
         "env.max_steps=3",
         "rollout.groups=3",
         "rollout.group_size=2",

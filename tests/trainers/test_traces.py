@@ -73,7 +73,7 @@ def test_old_logprobs_that_are_absent_stay_the_starting_policy_s_through_a_resum
 
 
 @pytest.mark.parametrize(
-    ("name", "env"), [("qwen2_5_vl", ["env=grid", "env.pixels=28"]), ("llama", [f"env={TOYS}:Talk"])]
+    ("name", "env"), [("qwen2_5_vl", ["env=grid", "env.image_size=28"]), ("llama", [f"env={TOYS}:Talk"])]
 )
 def test_a_policy_s_own_recorded_episodes_score_as_they_were_drawn(model, tmp_path, name, env):
     sampling = ["rollout.max_new_tokens=4", "validation.temperature=1", "record.samples=3", "record.episodes=6"]

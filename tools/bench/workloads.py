@@ -30,7 +30,7 @@ class Workload:
         if self.words:
             dice = random.Random(0)
             return [(" ".join(dice.choices(WORDS, k=self.words)), None) for _ in range(count)]
-        tasks = Count(CountConfig(size=512)).training()[:count]
+        tasks = Count(CountConfig(image_size=512)).training()[:count]
         return [
             (f"Look at the whole picture with care. {task.observation.text}", task.observation.images[0])
             for task in tasks

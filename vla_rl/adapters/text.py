@@ -52,7 +52,7 @@ class TextAdapter(ModelAdapter):
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.processor, self.config.chat_template, self.config.template)
+        return Chat(self.processor, self.config.chat_template, self.config.chat_template_kwargs)
 
     @property
     def context(self) -> int:
@@ -67,13 +67,13 @@ class TextAdapter(ModelAdapter):
         """The processor checks its options only when it is used. Use it now, before the weights are fetched."""
         options = {
             f"adapter.{part}.{key}": value
-            for part in ("processor", "template")
+            for part in ("processor", "chat_template_kwargs")
             for key, value in getattr(self.config, part).items()
         }
         template = str(self.processor.chat_template)
-        if unused := [key for key in self.config.template if key not in template]:
+        if unused := [key for key in self.config.chat_template_kwargs if key not in template]:
             raise UserError(
-                f"The model's chat template has no use for adapter.template.{unused[0]}. Check its spelling."
+                f"The chat template has no use for adapter.chat_template_kwargs.{unused[0]}. Check its spelling."
             )
         if options:
             try:

@@ -1,6 +1,7 @@
 """Turns a Python call into a command's `key=value` arguments, with names that stand for its objects."""
 
 import json
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -37,15 +38,15 @@ class Arguments(list[str]):
             self._add("data.path", value)
         elif isinstance(value, Run):
             self._add(key, value.path)
-            if value.objects is not None and key in ("run", "init"):
-                self._inherited |= value.objects
-                self.insert(0, "trust_code=true")
+            self._inherited |= value.objects
         elif isinstance(value, str | os.PathLike):
             self.append(f"{key}={os.fspath(value)}")
         elif key == "reward" and value is not None:
             self.append(f"reward={_as_text(key, self._rewards(value))}")
         elif key in ("data.path", "data.val_path") and value is not None:
-            self.append(f"{key}={self._lend('data' if key == 'data.path' else 'val_data', value)}")
+            # With its length, the name tells the rows that a run was trained on from a test set.
+            name = ("data" if key == "data.path" else "val_data") + f"#{operator.length_hint(value)}"
+            self.append(f"{key}={self._lend(name, value)}")
         elif kind in PLUGINS and isinstance(value, type):
             self.append(f"{key}={self._name(kind, value)}")
         elif kind in PLUGINS and value is not None:

@@ -8,6 +8,8 @@ import functools
 import inspect
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from vla_rl.api.arguments import Arguments
@@ -17,10 +19,13 @@ from vla_rl.commands import assembly
 from vla_rl.commands import check_adapter as check_command
 from vla_rl.commands import train as train_command
 from vla_rl.commands import validate as validate_command
+from vla_rl.config.saved import read_saved
+from vla_rl.config.trust import vouch_for
 from vla_rl.console import log_to_stderr
 from vla_rl.objects import lending
 from vla_rl.parallel.world import World
 from vla_rl.plain import plain
+from vla_rl.plugins import forget_changed_files
 
 Place = str | os.PathLike[str] | None
 
@@ -32,24 +37,25 @@ def train(*settings: str, **keywords: Any) -> Run:
     `val_data` a path or a dataset. A section is a dict, such as `optim={"lr": 1e-5}`.
     """
     arguments, world = Arguments(settings, keywords), _world()
-    with lending(arguments.objects):
+    with _given(arguments):
         (summary,) = world.gather(train_command.run(arguments, world))[0]
     run = Run(summary["run"])
     run.objects = arguments.objects
+    vouch_for(read_saved("run", run.path))
     return run
 
 
 def validate(run: Place = None, *settings: str, **keywords: Any) -> dict[str, Any]:
     """Held-out scores of a run or a checkpoint, or with `adapter=` of an untrained model."""
     arguments = _about(run, settings, keywords)
-    with lending(arguments.objects):
+    with _given(arguments):
         return plain(validate_command.run(arguments, _world())[0])
 
 
 def load_policy(run: Place = None, *settings: str, **keywords: Any) -> Predictor:
     """The policy of a run or a checkpoint, or with `adapter=` of a model or an export, whole in this process."""
     arguments, world = _about(run, settings, keywords), World(1)
-    with lending(arguments.objects):
+    with _given(arguments):
         config = assembly.configure(arguments, world, ["adapter"])
         return Predictor(config, assembly.load_policy(config, assembly.make_adapter(config, world), world))
 
@@ -61,15 +67,23 @@ def check_adapter(
 
     The check `ranks` starts processes, so it needs the class at the top of a file.
     """
-    if isinstance(adapter, type) and "." not in adapter.__qualname__:
-        file = getattr(inspect.getmodule(adapter), "__file__", "")
-        adapter = f"{file}:{adapter.__name__}" if file and os.path.isfile(file) else adapter
+    only = [only] if isinstance(only, str) else only
+    if isinstance(adapter, type) and "." not in adapter.__qualname__ and (not only or "ranks" in only):
+        # A script or a test file may have no name that another process can import it by.
+        file = Path(getattr(inspect.getmodule(adapter), "__file__", None) or "")
+        if file.is_file() and (adapter.__module__ == "__main__" or not file.with_name("__init__.py").exists()):
+            adapter = f"{file}:{adapter.__name__}"
     arguments = Arguments(list(map(str, settings)), {"adapter": adapter, **keywords})
-    with lending(arguments.objects):
+    with _given(arguments):
         results = check_command.check(arguments, World(1), only)
     if failures := check_command.failures_in(results):
         raise AssertionError(failures)
     return results
+
+
+def _given(arguments: Arguments) -> AbstractContextManager[None]:
+    forget_changed_files()
+    return lending(arguments.objects)
 
 
 def _about(run: Place, settings: Sequence[str], keywords: dict[str, Any]) -> Arguments:

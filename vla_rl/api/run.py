@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vla_rl.config.saved import read_saved
+from vla_rl.errors import UserError
 from vla_rl.trainers.run_folder import RunFolder
 
 
@@ -14,8 +15,10 @@ class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         read_saved("run", self.path)
-        self.objects: dict[str, Any] | None = None
-        """Internal: what `train` was handed. A run that has them is this process's own, so its code is trusted."""
+        if self.path.parent.name == "checkpoints":
+            raise UserError(f"{path} is a checkpoint. Its run is {self.path.parents[1]}.")
+        self.objects: dict[str, Any] = {}
+        """Internal: what `train` was handed."""
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

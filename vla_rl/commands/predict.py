@@ -1,5 +1,6 @@
 """`predict`: a policy's output for a prompt, or for each row of a file."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,11 @@ from torch import nn
 
 from vla_rl.commands import assembly
 from vla_rl.config.commands import uses_of
+from vla_rl.config.layers import read_arguments
 from vla_rl.config.schema import Config
 from vla_rl.data_backends.conversation import Conversation
 from vla_rl.data_backends.prompts import PromptConfig
+from vla_rl.data_backends.template import fields_of, worded
 from vla_rl.errors import UserError, blaming, one_line
 from vla_rl.parallel.policy import Policy
 from vla_rl.parallel.world import World
@@ -22,16 +25,18 @@ from vla_rl.records import Observation, Robot, Task
 from vla_rl.rollout.validation import validation_sampling
 from vla_rl.seeds import derive_seed
 
+log = logging.getLogger(__name__)
+
 WHOLE: dict[str, Any] = {"holdout": 0, "val_path": None, "val_split": None, "val_episodes": []}
 """The data settings that hold nothing out."""
 
 
 def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     """Results come in the order of the inputs, as soon as each batch is done."""
-    config = assembly.configure(arguments, world, uses := uses_of("predict", arguments))
+    config = assembly.configure(arguments, world, uses_of("predict", arguments))
     with world.together():
         assembly.refuse_output(arguments)
-        tasks, robots = _inputs(config, "data" in uses)
+        tasks, robots = _inputs(config, bool({"data.name", "data.path"} & read_arguments(arguments).keys()))
         adapter = assembly.make_adapter(config, world)
     policy = assembly.load_policy(config, adapter, world, robots)
     yield from predict(config, policy, tasks)
@@ -58,16 +63,26 @@ def predict(config: Config, policy: Policy, tasks: Sequence[Task], first: int = 
 
 
 def observation_of(
-    prompt: Any, images: Sequence[Any] = (), videos: Sequence[Any] = (), state: Any = None, robot: str | None = None
+    config: Config,
+    prompt: Any,
+    images: Sequence[Any] = (),
+    videos: Sequence[Any] = (),
+    state: Any = None,
+    robot: str | None = None,
 ) -> Observation:
-    """One input, read as a row of a file would be. A robot's needs no text."""
+    """One input, read and worded as a row of the run's data would be. A robot's needs no text."""
     try:
         state = None if state is None else np.array(state, np.float32)
     except (TypeError, ValueError) as error:
         raise UserError(f"the state must be a vector of numbers: {one_line(error)}") from error
     if state is not None and not (prompt or images or videos):
         return Observation.ask("", state=state, robot=robot)
-    seen = Conversation.parse(prompt, images, videos, Path()).load(PromptConfig.video_fps, PromptConfig.video_frames)
+    data = config.data if isinstance(config.data, PromptConfig) else PromptConfig()
+    if fields := fields_of(data.template):
+        log.warning("data.template needs the columns %s, so the prompt is used as it is.", ", ".join(fields))
+    elif data.template:
+        prompt = worded(data.template, prompt, "prompt", {"prompt": prompt})
+    seen = Conversation.parse(prompt, images, videos, Path()).load(data.video_fps, data.video_frames)
     return replace(seen, state=state, robot=robot)
 
 
@@ -76,7 +91,7 @@ def _inputs(config: Config, reads_data: bool) -> tuple[Sequence[Task], Sequence[
         if reads_data:
             raise UserError("Give prompt= or data.path=, not both.")
         with blaming("prompt="):
-            seen = observation_of(config.prompt, config.image, config.video, config.state, config.robot)
+            seen = observation_of(config, config.prompt, config.image, config.video, config.state, config.robot)
         return [Task("prompt=", seen)], ()
     extras = config.image or config.video or config.state or config.robot
     if extras or not (reads_data or getattr(config.data, "path", None)):

@@ -32,7 +32,7 @@ class LoadingConfig(AdapterConfig):
 @dataclass
 class TextConfig(LoadingConfig):
     chat_template: bool = setting(True, "Put text prompts into the model's chat template, if it has one.")
-    template: dict[str, Any] = setting({}, "Passed to the chat template, such as enable_thinking.")
+    chat_template_kwargs: dict[str, Any] = setting({}, "Passed to the chat template, such as enable_thinking.")
     max_prompt_tokens: int | None = setting(None, "Longer rows are skipped and counted. Unset: the context.", low=1)
 
 
@@ -67,7 +67,7 @@ class DiffusionConfig(TextConfig):
     block: int = setting(32, "validate and predict unmask this many places at a time, surest first.", low=1, free=True)
     reveal: int = setting(1, "Tokens that they unmask per pass. More is faster and worse.", low=1, free=True)
     sft_length: int = setting(
-        RolloutConfig.max_new_tokens, "SFT fills answers up to this with end tokens. rollout.max_new_tokens.", low=1
+        RolloutConfig.max_new_tokens, "SFT pads answers to this. It follows rollout.max_new_tokens.", low=1
     )
     mask_id: int | None = setting(None, "Unset: the mask token of the model's config or tokenizer.", low=0)
 

@@ -11,6 +11,8 @@ ABOUT_ITS_DATA = {"validation.count", "validation.skip"} | {
     f"data.{key}"
     for key in ("split", "subset", "val_path", "val_split", "holdout", "episodes", "val_episodes", "revision")
 }
+HOW_IT_WAS_ASKED = ("data.name", "data.template", "data.video_fps", "data.video_frames")
+"""These hold for a single prompt too."""
 
 
 def saved_settings(early: Config) -> Layer:
@@ -28,10 +30,15 @@ def inherited(saved: Layer, early: Config, given: Layer, uses: Collection[str]) 
     if early.run:
         unused = {*EVERYTHING, "output", "device", "precision"} - set(uses)
         unused |= ABOUT_ONE_COMMAND | ({"rewards"} if "reward" in unused else set())
-        if text_of(given, "data.path"):
+        if (path := text_of(given, "data.path")) and not _is_same(path, text_of(saved, "data.path") or ""):
             unused |= ABOUT_ITS_DATA
-        return {key: value for key, value in saved.items() if not {key, section_of(key)} & unused}
+        kept = HOW_IT_WAS_ASKED if text_of(saved, "data.name") == "prompts" else ()
+        return {key: value for key, value in saved.items() if key in kept or not {key, section_of(key)} & unused}
     name, saved_name = text_of(given, "adapter.name"), text_of(saved, "adapter.name") or ""
     if name and Path(name).name != Path(saved_name).name:
         return {key: value for key, value in saved.items() if key == "adapter.model"}
     return {key: value for key, value in saved.items() if section_of(key) == "adapter"}
+
+
+def _is_same(path: str, saved: str) -> bool:
+    return path == saved or Path(path).expanduser().absolute() == Path(saved)

@@ -10,7 +10,7 @@ from vla_rl.config.layers import Layer, Value, as_layer, find_config, read_argum
 from vla_rl.config.rewards import reward_weights
 from vla_rl.config.saved import changed_settings, is_a_run_s
 from vla_rl.config.schema import ABOUT_ONE_COMMAND, EVERYTHING, PLUGINS, PRESETS, Config
-from vla_rl.config.trust import refuse_saved_code
+from vla_rl.config.trust import is_own, refuse_saved_code
 from vla_rl.config.typed import apply_layer
 from vla_rl.errors import UserError
 from vla_rl.objects import is_object
@@ -33,7 +33,8 @@ def load_config(arguments: Sequence[str], uses: Collection[str] = EVERYTHING) ->
     saved = saved_settings(early)
     layer = _stack(inherited(saved, early, given, uses), given)
     if not early.trust_code:
-        refuse_saved_code({key: value for key, value in layer.items() if key not in typed})
+        own = saved.keys() - given.keys() if is_own(saved) else set()
+        refuse_saved_code({key: value for key, value in layer.items() if key not in typed and key not in own})
 
     if "adapter" in uses and not text_of(layer, "adapter.name"):
         raise UserError(
@@ -83,7 +84,7 @@ def _plugin_class(kind: str, layer: Layer) -> Any:
 
 
 def _stack(lower: Layer, upper: Layer) -> Layer:
-    """`upper` over `lower`. Another source of tasks, or another preset, drops the settings of the one it replaces."""
+    """`upper` over `lower`. Other tasks, held-out rows or presets drop the settings of those that they replace."""
     stale: set[str] = set()
     old_data, new_data = text_of(lower, "data.name"), text_of(upper, "data.name")
     if _names_a_file(upper):
@@ -95,6 +96,10 @@ def _stack(lower: Layer, upper: Layer) -> Layer:
         # A run without an env has saved placeholders, which must not hide the new env's own defaults.
         is_other = "env.name" in lower and Path(text_of(lower, "env.name") or "").name != Path(new_env).name
         stale |= {"data", "reward", "env"} if is_other else {"data", "reward"}
+    if text_of(upper, "data.val_path") or text_of(upper, "data.val_split"):
+        stale |= {"data.holdout"}
+    elif upper.get("data.holdout", Value(0)).parsed:
+        stale |= {"data.val_path", "data.val_split"}
     old_loss, new_loss = text_of(lower, "loss.name"), text_of(upper, "loss.name")
     if old_loss and new_loss and old_loss != new_loss:
         stale |= {key for preset in PRESETS.values() for key in preset}

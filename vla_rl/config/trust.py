@@ -16,6 +16,16 @@ SWITCHES = ("trust_remote_code", "unsafe_code", "fetch_urls")
 RUN_THEIR_DATA = ("code", "code_share")
 """Rewards that run the tests in a data file."""
 IMPORT_PATH = re.compile(r".+\.py(:.*)?|[A-Za-z_][\w.]*:[A-Za-z_].*")
+_own: list[Layer] = []
+
+
+def vouch_for(saved: Layer) -> None:
+    """These are the settings of a run that this process has trained, so its user has named their code already."""
+    _own.append(saved)
+
+
+def is_own(saved: Layer) -> bool:
+    return saved in _own
 
 
 def refuse_saved_code(saved: Layer) -> None:

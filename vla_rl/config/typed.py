@@ -41,6 +41,9 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
     tree = OmegaConf.structured(defaults)
     for key, (value, text, parts) in layer.items():
         setting = _find(known, key)
+        for name in value if isinstance(value, dict) else ():
+            if ":" in str(name) and value[name] is None:
+                raise UserError(f"{key} has no value for '{name}'. Put a space after each colon.")
         if key == setting.key and setting.type in (str, str | None):
             if text is None and isinstance(value, list | dict):
                 raise UserError(f"{key} must be text, not {value!r}.")

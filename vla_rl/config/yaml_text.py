@@ -15,7 +15,7 @@ SAVED_MARK = "\nversions:\n  vla_rl:"
 """A run's own config.yaml has it."""
 PLACES = r"\w*path|root|model|output|init|run|reward|adapter|data|env"
 """Keys whose values may be files."""
-_QUOTED_PLACE = re.compile(rf'''(?<!\w)((?:{PLACES}|name)"?:[ \t]+)"([^"\n]*\\[^"\n]*)"''')
+_PLACE_KEY = re.compile(rf'(?<!\w)({PLACES}|name)"?:[ \t]+$')
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -52,6 +52,18 @@ for _kind in ("timestamp", "value"):
     _Loader.add_constructor(_TAG + _kind, lambda _, node: str(node.value))
 
 
+class _TypedLoader(_Loader):
+    """For a file that a person wrote."""
+
+    def fetch_double(self) -> None:
+        """In double quotes, `data\\train.jsonl` would hold a tab. A path that JSON has escaped is left as it is."""
+        before, rest = self.buffer[max(0, self.pointer - 80) : self.pointer], self.pointer + 1
+        path = self.buffer[rest : self.buffer.find('"', rest)] if _PLACE_KEY.search(before) else ""
+        if "\n" not in path and "\\" in re.sub(r"\\\\|\\/|\\u[0-9a-fA-F]{4}", "", path):
+            self.buffer = self.buffer[:rest] + path.replace("\\", "\\\\") + self.buffer[rest + len(path) :]
+        super().fetch_double()
+
+
 def written(tree: dict[str, Any]) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -71,7 +83,7 @@ def read_file(path: Path) -> list[tuple[str, Value]]:
             raise ValueError(f"it is larger than {MOST_BYTES:,} bytes.")
         text = read_text(path)
         is_typed = SAVED_MARK not in text
-        root = _compose(_QUOTED_PLACE.sub(_unescaped, text) if is_typed else text)
+        root = _compose(text, _TypedLoader if is_typed else _Loader)
         if root is None or root.tag == f"{_TAG}null":
             return []
         if not isinstance(root, yaml.MappingNode):
@@ -88,13 +100,6 @@ def read_file(path: Path) -> list[tuple[str, Value]]:
         raise UserError(f"Cannot read the settings in {path}: {cause}{hint}") from error
 
 
-def _unescaped(match: re.Match[str]) -> str:
-    """In double quotes, `data\\train.jsonl` would hold a tab. A path that JSON has escaped is left as it is."""
-    key, path = match.groups()
-    is_escaped = not re.search(r"\\", re.sub(r"\\\\|\\/|\\u[0-9a-fA-F]{4}", "", path))
-    return match[0] if is_escaped else key + '"' + path.replace("\\", "\\\\") + '"'
-
-
 def _turn_slashes(node: yaml.Node, key: str) -> None:
     """Forward slashes work everywhere."""
     if isinstance(node, yaml.MappingNode):
@@ -108,11 +113,11 @@ def _turn_slashes(node: yaml.Node, key: str) -> None:
         node.value = node.value.replace("\\", "/")
 
 
-def _compose(text: str) -> Any:
+def _compose(text: str, loader: type[_Loader] = _Loader) -> Any:
     """Aliases count as often as they are used, so that a few lines cannot stand for millions of values."""
     too_deep = ValueError(f"its values are nested more than {DEEPEST} deep.")
     try:
-        root = yaml.compose(text, _Loader)
+        root = yaml.compose(text, loader)
     except RecursionError:
         raise too_deep from None
     level, count = [root], 0

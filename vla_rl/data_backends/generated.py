@@ -91,7 +91,7 @@ class Reverse(_Generated):
 @dataclass
 class CountConfig(DataConfig):
     most: int = setting(4, "The most circles of each colour.", low=1, high=8)
-    size: int = setting(256, "The side of the image, in pixels.", low=28)
+    image_size: int = setting(256, "The side of the image, in pixels.", low=28)
 
 
 class Count(_Generated):
@@ -108,8 +108,8 @@ class Count(_Generated):
 
     def pose(self, problem: tuple) -> tuple[Observation, int]:
         asked, circles = problem
-        image = Image.new("RGB", (self.config.size, self.config.size), "white")
-        cell = self.config.size / self.GRID
+        image = Image.new("RGB", (self.config.image_size, self.config.image_size), "white")
+        cell = self.config.image_size / self.GRID
         for place, colour in circles:
             row, column = divmod(place, self.GRID)
             ImageDraw.Draw(image).circle(((column + 0.5) * cell, (row + 0.5) * cell), 0.35 * cell, fill=colour)

@@ -34,7 +34,7 @@ class GridConfig(EnvConfig):
     max_steps: int = setting(8, "The most turns.", low=2)
     size: int = setting(5, "Squares per side.", low=3, high=32)
     walls: int = setting(3, "How many squares are walls.", low=0)
-    pixels: int = setting(224, "The picture's width and height.", low=16, high=2048)
+    image_size: int = setting(224, "The picture's width and height.", low=16, high=2048)
     tools: bool = setting(False, "Move by calling a tool, not by naming a direction.")
 
 
@@ -58,7 +58,7 @@ class Grid(Env):
             if 2 <= self._distances.get(self.place, 0) <= config.max_steps:
                 break
         how = "Use the tool." if config.tools else "Answer with up, down, left or right."
-        self._seen = Observation.ask(f"{INSTRUCTION} {how}", [self._draw(config.pixels)])
+        self._seen = Observation.ask(f"{INSTRUCTION} {how}", [self._draw(config.image_size)])
         self._seen.tools = [MOVE_TOOL] if config.tools else []
         return self._seen
 
@@ -75,7 +75,7 @@ class Grid(Env):
             remark = getattr(action, "tool_error", None) or "Make one move."
         elif (there := _moved(self.place, named[0])) in self._distances:
             self.place = there
-        self._seen = self._seen.then(remark, [self._draw(self.config.pixels)], role)
+        self._seen = self._seen.then(remark, [self._draw(self.config.image_size)], role)
         arrived = self.place == self.goal
         return Transition(self._seen, float(arrived), arrived, arrived)
 

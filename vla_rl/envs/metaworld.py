@@ -29,7 +29,7 @@ class MetaWorldConfig(EnvConfig):
     max_steps: int = setting(LONGEST_EPISODE, "The most actions. MetaWorld ends after 500 of its own steps.", low=1)
     repeat: int = setting(4, "Simulator steps for which each action is held.", low=1, high=LONGEST_EPISODE)
     cameras: list[str] = setting([], "Such as corner2 or gripperPOV. With any, the state is the hand's alone.")
-    size: int = setting(96, "The cameras' width and height in pixels.", low=16, high=480)
+    image_size: int = setting(96, "The cameras' width and height in pixels.", low=16, high=480)
 
 
 class MetaWorld(Env):
@@ -71,7 +71,7 @@ class MetaWorld(Env):
     def _observe(self) -> Observation:
         hand, thing, goal = self._raw[:3], self._raw[4:7], self._raw[-3:]
         parts = [self._raw[:4]] if self.cameras else [self._raw[:7], goal, thing - hand, goal - thing, goal - hand]
-        images = [self._simulator.photograph(self._moment, camera, self.config.size) for camera in self.cameras]
+        images = [self._simulator.photograph(self._moment, camera, self.config.image_size) for camera in self.cameras]
         return Observation.ask(self.label.replace("-", " "), images, np.concatenate(parts).astype(np.float32))
 
 

@@ -23,7 +23,7 @@ LENGTHS = {"reach": 16, "push": 48}
 @dataclass
 class TabletopConfig(EnvConfig):
     tasks: list[str] = setting(["reach"], "reach, push or both. Starts take them in turn.")
-    size: int = setting(48, "The camera's width and height in pixels.", low=16, high=1024)
+    image_size: int = setting(48, "The camera's width and height in pixels.", low=16, high=1024)
     expert_error: float = setting(0.0, "How far the expert misjudges its goal (a std; the table is 2 wide).", low=0)
     mislead: str = setting(
         "none",
@@ -98,7 +98,7 @@ class Tabletop(Env):
         return self._draw(192)
 
     def _observe(self) -> Observation:
-        return Observation.ask(self.instruction, [self._draw(self.config.size)], self.hand.astype(np.float32))
+        return Observation.ask(self.instruction, [self._draw(self.config.image_size)], self.hand.astype(np.float32))
 
     def _draw(self, size: int) -> Image.Image:
         """Squares with smooth edges, so that a picture shows moves of less than a pixel."""
