@@ -49,6 +49,7 @@ def test_the_first_accent_may_come_late(saved):
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS,
         "Quiz, spring term\n\n" + CLEAN,
+        "Group,3B\n" + CLEAN,
         "Prompt\n;\n" + SEMICOLONS + ";\n\n",
         " Prompt , ANSWER \n" + BODY,
         CLEAN.replace('?",', '?", ').replace('b",', 'b", ').replace("t,a", "t, a"),
@@ -83,6 +84,8 @@ def test_comments_and_fences_are_no_rows(saved):
     ("name", "content", "expected"),
     [
         ("a.csv", "Frage;Antwort\na;b\n", "no header .*'Frage;Antwort'.*data.columns"),
+        ("a.csv", "text,type\nHi,greeting\nWhy?,question\nBye,greeting\n", "line 3 may be the header or a row"),
+        ("a.csv", "prompt\nHi\nSort: cat, problem, dog\nSort: a, b, c\n", "line 3 may be the header or a row"),
         ("a.csv", "prompt,answer,answer\na,b,c\n", "line 1 has two columns named 'answer'"),
         ("a.csv", "prompt,answer\na,1\nWell, why?,2\n", r"line 3 has 3 cell\(s\), but the header has 2"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2 has a quote that does not close"),
@@ -180,3 +183,10 @@ def test_a_damaged_file_passes_the_check_if_and_only_if_training_reads_it(saved)
         else:
             assert len(read(path).training()) == summary["rows"]
     assert 100 < refused < 280
+
+
+@pytest.mark.parametrize("extra", [{}, {"label": "answer"}])
+@pytest.mark.parametrize("text", ["question", "Read:\n| Question | Answer |\n| a | b |\nWell?"])
+def test_a_row_that_holds_the_names_of_columns_is_no_header(saved, text, extra):
+    records = [{"prompt": prompt} | extra for prompt in ("first", text, "last")]
+    assert columns_of(saved("a.csv", table(records))) == records

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 
 from vla_rl.charsets import NOT_TEXT, UNDECODED, open_text
 from vla_rl.data_backends import limits
-from vla_rl.data_backends.columns import plain_name
+from vla_rl.data_backends.columns import KNOWN, PROMPTS, plain_name
 from vla_rl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,18 @@ class _Header(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
-    is_padded: bool
+    known: set[str]
+    """The expected names among the cells."""
+    is_table: bool
+    """Whether it and the line below have several cells."""
+    above: int
+    """How many cells of the line just above are filled."""
+    is_padded: bool = False
     """Whether a space follows each delimiter."""
 
 
 def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """As `read_json`. The header is the line with the `expected` names, and what is above it is a title."""
+    """As `read_json`. The header is the first line with `expected` names, and what is above it is a title."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_SIZE))
     with open_text(path) as file:
         head = file.read(HEAD_SIZE).lstrip("\ufeff").split("\n", HEAD_LINES)[:HEAD_LINES]
@@ -78,28 +84,55 @@ def _text(cell: str) -> str | None:
 
 def _find_header(path: Path, head: list[str], expected: Collection[str]) -> _Header:
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t ]*', head[0], re.IGNORECASE)
-    best, best_rank = None, (False, 0, 0, 0)
-    for delimiter in declared[1] if declared else DELIMITERS:
-        reader = csv.reader((f"{line}\n" for line in head), delimiter=delimiter, skipinitialspace=True)
-        records = [(reader.line_num, cells) for cells in reader if "".join(cells).strip(BLANK)]
-        for at, (line, cells) in enumerate(records):
-            known = sum(plain_name(cell) in expected for cell in cells if len(cell) < 1000)
-            is_table = len(cells) > 1 and all(len(below) > 1 for _, below in records[at + 1 : at + 2])
-            # A title may be a column's name too, but it stands alone in its line.
-            if known and (rank := (is_table, known, -line, len(cells))) > best_rank:
-                best = _Header(line, cells, delimiter if len(cells) > 1 else ONE_COLUMN, False)
-                best_rank = rank
-    if best is None:
+    found = sorted(
+        (one for mark in (declared[1] if declared else DELIMITERS) for one in _candidates(head, mark, expected)),
+        key=lambda one: (one.line, not one.is_table, -len(one.known), -len(one.cells)),
+    )
+    if not found:
         lines = head[bool(declared) :] or head
         first = next((line for line in lines if any(mark in line for mark in DELIMITERS)), lines[0])
         raise UserError(
             f"{path} has no header with a column such as prompt, question or messages. Its table begins "
             f"{first[:200]!r}. Add a header, or name yours: data.columns='{{prompt: NAME, answer: NAME}}'."
         )
+    best = next((one for one in found if _is_title(found[0], one, head)), found[0])
     if best.line > 1 + bool(declared):
+        # One familiar word is too little to drop what may be the table's first rows.
+        if len(best.known) == 1 and best.above and (best is not found[0] or best.above >= _filled(best.cells) > 1):
+            raise UserError(
+                f"{path}, line {best.line} may be the header or a row. If it is the header, remove the lines above it. "
+                "If not, name your columns, as in data.columns='{prompt: NAME}', and put \"quotes\" around its text."
+            )
         log.info("%s: the header is line %d. The lines above it are not read.", path, best.line)
     text = head[best.line - 1].rstrip(f"{best.delimiter} ")
     return best._replace(is_padded=0 < text.count(best.delimiter) == text.count(f"{best.delimiter} "))
+
+
+def _candidates(head: list[str], delimiter: str, expected: Collection[str]) -> Iterator[_Header]:
+    reader = csv.reader((f"{line}\n" for line in head), delimiter=delimiter, skipinitialspace=True)
+    records = [(reader.line_num, cells) for cells in reader if _filled(cells)]
+    widths = {line: _filled(cells) for line, cells in records}
+    for at, (line, cells) in enumerate(records):
+        if known := {name for cell in cells if len(cell) < 1000 and (name := plain_name(cell)) in expected}:
+            is_table = all(len(one) > 1 for _, one in records[at : at + 2])
+            mark = delimiter if len(cells) > 1 else ONE_COLUMN
+            yield _Header(line, cells, mark, known, is_table, widths.get(line - 1, 0))
+
+
+def _is_title(first: _Header, later: _Header, head: list[str]) -> bool:
+    """A title may hold a column's name too. It is narrower than the header below it, or lacks the prompt's name."""
+    is_in_cell = "".join(head[first.line - 1 : later.line - 1]).count('"') % 2
+    if later.line == first.line or not later.is_table or is_in_cell:
+        return False
+    others = {*KNOWN} - {*PROMPTS}
+    is_wider = first.delimiter in (ONE_COLUMN, later.delimiter) and _filled(later.cells) > _filled(first.cells)
+    if is_wider and (_filled(first.cells) == 1 or len(later.known) > len(first.known)):
+        return True
+    return first.known <= others and not later.known <= others
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip(BLANK)) for cell in cells)
 
 
 class _Lines:
