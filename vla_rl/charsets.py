@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 SAMPLE_BYTES = 2**16
 WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 UNDECODED = re.compile("[\udc80-\udcff]")
+OTHER_ALPHABET = re.compile(rb"[\x80-\xff]{4,}")
+"""Western accents stand alone or in pairs. In other alphabets, whole words are beyond ASCII."""
 NOT_TEXT = "is not UTF-8, UTF-16 or Windows-1252 throughout. Save the file as UTF-8."
 
 
@@ -54,4 +56,5 @@ def _encoding(path: Path) -> str:
     text = sample.decode(errors="ignore")
     if len(text) - len(text.encode("ascii", "ignore")) >= len(sample) - len(text.encode()):
         return "utf-8"
-    return "cp1252" if charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=0.5) else "utf-8"
+    beyond_ascii = len(sample) - len(sample.decode("ascii", "ignore"))
+    return "cp1252" if 2 * sum(map(len, OTHER_ALPHABET.findall(sample))) < beyond_ascii else "utf-8"

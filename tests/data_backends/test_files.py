@@ -190,3 +190,8 @@ def test_a_damaged_file_passes_the_check_if_and_only_if_training_reads_it(saved)
 def test_a_row_that_holds_the_names_of_columns_is_no_header(saved, text, extra):
     records = [{"prompt": prompt} | extra for prompt in ("first", text, "last")]
     assert columns_of(saved("a.csv", table(records))) == records
+
+
+@pytest.mark.parametrize("text", ["Où? À côté é è ê", "½ + ¾ ÷ ² ± °", "„Größe“ … 5 €"])
+def test_windows_1252_may_be_dense_with_accents(saved, text):
+    assert columns_of(saved("a.csv", f"prompt\n{text}\n", "cp1252")) == [{"prompt": text}]
