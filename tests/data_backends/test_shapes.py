@@ -11,7 +11,7 @@ from tests.rewards.scoring import group_of, rewards_of
 from tests.support import tiny
 from tests.support.files import columns_of, encoded, layout, read, survey
 from tests.support.runs import command, rows, train, write_rows
-from vla_rl import ToolCall, UserError
+from vla_rl import ToolCall, UserError, objects
 
 ASKED = [{"role": "user", "content": "<image>Q"}]
 TURNS = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "7"}]
@@ -186,3 +186,22 @@ def test_public_files_go_through_every_command_unchanged(
 def test_mathvision_s_options_reach_the_model(public_data):
     texts = [task.observation.text for task in read(public_data / "mathvision/questions.jsonl").training()]
     assert sum("\nE. " in text for text in texts) == 4 and any("\nA. red\nB. blue\n" in text for text in texts)
+
+
+def test_fields_that_arrow_holds_as_json_are_decoded(tmp_path):
+    datasets = pytest.importorskip("datasets", minversion="4.7")
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, {"role": "assistant", "content": "A"}]
+    table = datasets.Dataset.from_list([{"messages": messages}], on_mixed_types="use_json")
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "folder")
+    for name in ("a.parquet", "folder"):
+        (task,) = read(tmp_path / name).training()
+        assert (layout(task.observation), task.columns["answer"]) == (["Q"], "A")
+
+
+def test_an_answer_in_single_precision_has_the_digits_that_were_written(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["a", "b"], "answer": [0.1, None]})
+    frame = frame.astype({"answer": "float32"})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for place in (tmp_path / "a.parquet", objects.register(frame)):
+        assert [row["answer"] for row in columns_of(place)] == [0.1, None]

@@ -1,8 +1,11 @@
 """Rows out of Parquet files and `datasets` tables, a batch at a time."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from vla_rl.data_backends import limits
 from vla_rl.errors import UserError, one_line
@@ -33,10 +36,10 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
             size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size))
             try:
                 for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
-                    for row in batch.to_pylist():
+                    for row in _rows(batch):
                         yield f"{path}, row {number}", row
                         number += 1
-            except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
                 name = f"{path}, rows {number} to {end}"
                 yield name, UserError(f"{name} cannot be read: {one_line(error)}. Write the file again.")
 
@@ -67,4 +70,34 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
 def encoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """Of a `datasets.Dataset`. As Arrow, images stay encoded until their row is drawn."""
     for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
-        yield from batch.to_pylist()
+        yield from _rows(batch)
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    restore = _fields_restorer(batch.schema)
+    return list(map(restore, batch.to_pylist())) if restore else batch.to_pylist()
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any] | None:
+    """What turns Arrow's Python value of this type into the value that was written, if they differ."""
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", "") == "arrow.json":  # How `datasets` stores a field of mixed types.
+        return json.loads
+    if types.is_float32(kind):  # An answer of 0.1 is not 0.10000000149011612.
+        return lambda value: float(str(np.float32(value)))
+    if types.is_struct(kind):
+        return _fields_restorer(kind)
+    if types.is_map(kind):
+        return dict
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and not types.is_floating(kind.value_type) and (inner := _restorer(kind.value_type)):
+        return lambda values: [None if one is None else inner(one) for one in values]
+    return None
+
+
+def _fields_restorer(fields: Any) -> Callable[[Any], Any] | None:
+    inner = {field.name: restore for field in fields if (restore := _restorer(field.type))}
+    if not inner:
+        return None
+    return lambda row: row | {name: restore(row[name]) for name, restore in inner.items() if row[name] is not None}

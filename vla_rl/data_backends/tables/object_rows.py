@@ -33,6 +33,9 @@ def read_object(key: str, place: str, split: str) -> Iterator[tuple[str, Any]]:
     if _is(rows, "pandas", "DataFrame"):
         if not rows.columns.is_unique:
             raise UserError(f"{label} has two columns of one name. Rename or remove one.")
+        # An answer of 0.1 is not 0.10000000149011612.
+        narrow = [name for name, kind in rows.dtypes.items() if kind == np.float32]
+        rows = rows.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     for index in range(len(rows)):
         name = f"{label}[{index}]"
