@@ -19,7 +19,7 @@ from tests.support.runs import write_rows
 from vla_rl import UserError
 from vla_rl.data_backends import limits
 from vla_rl.data_backends.media import load_image
-from vla_rl.data_backends.tables import json_rows
+from vla_rl.data_backends.tables import arrow_rows, json_rows
 
 GREY, WHITE, RED = (128, 128, 128), (255, 255, 255), (255, 0, 0)
 RED_PALETTE = Image.new("RGB", (2, 2), RED).quantize()
@@ -141,3 +141,11 @@ def test_a_download_is_bounded_and_stays_on_the_web(site, tmp_path, monkeypatch,
         write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "image": f"{site.url}/{page}"}]), fetch_urls=True
     )
     assert "line 1: cannot fetch" in fault and cause in fault
+
+
+def test_a_large_value_that_parquet_stores_once_is_not_unpacked_for_many_rows_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow_rows, "WORST_BATCH_BYTES", 2**20)
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 2**17] * 200}), tmp_path / "a.parquet")
+    before = pyarrow.total_allocated_bytes()
+    held = [pyarrow.total_allocated_bytes() - before for _ in arrow_rows.read_parquet(tmp_path / "a.parquet")]
+    assert len(held) == 200 and max(held) < 2**23

@@ -12,6 +12,8 @@ from vla_rl.errors import UserError, one_line
 
 BATCH_ROWS = 256
 BATCH_BYTES = 8 * 2**20
+WORST_BATCH_BYTES = 2**30
+"""Parquet stores a repeated value once, so each row may be as large as all of its row group."""
 
 
 def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
@@ -33,7 +35,7 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
                 name = f"{path}, row {number}" + (f" or one up to row {end}" if end > number else "")
                 yield name, UserError(f"{name} {limits.too_large()}")
                 continue
-            size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size))
+            size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size, WORST_BATCH_BYTES // (group.total_byte_size + 1)))
             try:
                 for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
                     for row in _rows(batch):
