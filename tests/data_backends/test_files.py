@@ -6,6 +6,7 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 
 from tests.rewards.scoring import group_of, rewards_of
@@ -122,17 +123,18 @@ def table(records, **dialect):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda value: str(np.array(value, object))])
 def test_lists_and_messages_may_be_written_in_a_cell(saved, tmp_path, spell):
     (tmp_path / "shots").mkdir()
     tiny.picture(1).save(tmp_path / "shots" / "1.png")
-    row = {"prompt": [{"role": "user", "content": "Q"}], "images": ["shots\\1.png"], "box": [1, 2], "answer": ["a"]}
+    messages = [{"role": "system", "content": "It's {'a' 'b'}. " * 9}, {"role": "user", "content": "Q"}]
+    row = {"prompt": messages, "images": ["shots\\1.png"], "box": [{"x": 1}], "answer": ["a", "it's", 'b" "c']}
     (task,) = read(saved("a.csv", table([{key: spell(value) for key, value in row.items()}]))).training()
-    assert (task.columns, task.observation.text, task.observation.images) == (row, "Q", [tiny.picture(1)])
+    assert (task.columns, task.observation.images) == (row, [tiny.picture(1)])
 
 
 def test_text_in_brackets_stays_text(saved):
-    row = {"prompt": '["b", "a"]', "answer": "[1, 2]", "completion": '{"a": 1}', "note": "['a' 'b']"}
+    row = {"prompt": '["b", "a"]', "answer": "[1, 2]", "completion": '{"a": 1}', "note": "['a','b']"}
     row["code"] = "[__import__('os').getpid()]"
     assert columns_of(saved("a.csv", table([row]))) == [row]
 

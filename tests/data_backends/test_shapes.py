@@ -128,6 +128,10 @@ CHOICE = {"question": "Which?", "options": ["red", "blue"], "topic": "{{answer}}
     ("row", "settings", "parts"),
     [
         (CHOICE, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": "['red', 'blue']"}, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": {"A": "red", "B": "blue", "C": None}}, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": {"text": ["red", "blue"], "label": ["1", "2"]}}, {}, ["Which?\n1. red\n2. blue"]),
+        (CHOICE | {"options": "a) red, b) blue"}, {}, ["Which?\na) red, b) blue"]),
         (CHOICE, {"reward_columns": ["options"]}, ["Which?"]),
         (CHOICE | {"options": ["A", "B"]}, {}, ["Which?"]),
         (CHOICE | {"options": ["(A) x", "(B) y"]}, {}, ["Which?\n(A) x\n(B) y"]),
@@ -205,3 +209,9 @@ def test_an_answer_in_single_precision_has_the_digits_that_were_written(tmp_path
     frame.to_parquet(tmp_path / "a.parquet")
     for place in (tmp_path / "a.parquet", objects.register(frame)):
         assert [row["answer"] for row in columns_of(place)] == [0.1, None]
+
+
+@pytest.mark.parametrize("extra", [{"choices": {"red": 0, "blue": 1}}, {"choices": ["red", None]}])
+def test_what_the_model_should_see_but_cannot_is_refused(file, extra):
+    with pytest.raises(UserError, match=rf"data.reward_columns=\[{next(iter(extra))}\]"):
+        read(file({"question": "Q"} | extra))

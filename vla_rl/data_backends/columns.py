@@ -17,12 +17,15 @@ PROMPTS = ("prompt", "messages", "conversations", "question", "problem")
 IMAGES = ("image", "images")
 VIDEOS = ("video", "videos")
 ANSWERS = ("answer", "solution", "ground_truth", "reward_model")
+CHOICES = ("options", "choices")
 KNOWN = (*PROMPTS, *IMAGES, *VIDEOS, *ANSWERS, "completion", "reward", "group", "group_id")
 
-STRUCTURED = {*IMAGES, *VIDEOS, "messages", "conversations", "tools", "reward_model", "extra_info"}
+STRUCTURED = {*IMAGES, *VIDEOS, *CHOICES, "messages", "conversations", "tools", "reward_model", "extra_info"}
 """In any kind of file, text in brackets in these columns is JSON."""
 TEXT_OR_MESSAGES = {"prompt", "question", "problem", "completion"}
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|\})(\s+(?=['"{]))?""")
+"""A quoted text or a brace, and the gap in which NumPy prints no comma."""
 LONGEST_LITERAL = 2**20
 """Python's parser needs a hundred times the memory of its text."""
 
@@ -99,7 +102,7 @@ def _cell(key: str, text: str, from_csv: bool) -> Any:
 
 
 def _decoded(text: str) -> Any:
-    """JSON, or a list or dict exactly as Python prints it, which is what pandas writes. Otherwise None."""
+    """JSON, or a list or dict exactly as Python or NumPy prints it, as pandas and datasets do. Otherwise None."""
     try:
         return json.loads(text)
     except RecursionError as error:
@@ -107,11 +110,12 @@ def _decoded(text: str) -> Any:
     except ValueError:
         if "'" not in text or len(text) > LONGEST_LITERAL:
             return None
+    text = ITEM_END.sub(lambda item: item[1] + ", " * bool(item[2]), text.strip())
     try:
-        value = ast.literal_eval(text.strip())
+        value = ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return None
-    return value if isinstance(value, list | dict) and repr(value) == text.strip() else None
+    return value if isinstance(value, list | dict) and repr(value) == text else None
 
 
 def _pictures(value: Any) -> Any:

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from vla_rl.data_backends.columns import as_text, key_in, value_at
+from vla_rl.data_backends.columns import CHOICES, as_text, key_in, value_at
 from vla_rl.errors import UserError
 
 FIELD = re.compile(r"\{\{ *([^\W\d][\w. -]*?) *\}\}")
 """Two braces, since prompts are full of single ones, as in `\\boxed{answer}`."""
-CHOICES = ("options", "choices")
 BARE_QUESTIONS = ("question", "problem")
 
 
@@ -23,7 +22,7 @@ def worded(template: str, prompt: Any, column: str | None, values: Mapping[str, 
     """`prompt`, from `column` if the row has one, with `template` in place of its last user message."""
     used = {key_in(values, name) or name for name in FIELD.findall(template)}
     if column in BARE_QUESTIONS and isinstance(prompt, str):
-        choices = [_written(key, values[key]) for key in CHOICES if key not in used and _are_choices(values.get(key))]
+        choices = [_written(key, values[key]) for key in CHOICES if key not in used and key in values]
         prompt = "\n".join([prompt, *filter(None, choices)])
     if not template:
         return prompt
@@ -54,16 +53,31 @@ def _filled(template: str, content: Any, column: str | None, values: Mapping[str
     return [piece for piece in pieces if piece] if isinstance(content, list) else "".join(pieces).rstrip("\n")
 
 
-def _are_choices(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(one, str | int | float) for one in value)
-
-
 def _written(name: str, value: Any) -> str:
-    """A list has one item a line. Choices get letters, unless they have them or are only the letters in a picture."""
-    if not isinstance(value, list):
-        return "" if value is None else as_text(value)
+    """A list has one item a line."""
+    if value is None:
+        return ""
+    if name.lower() in CHOICES and isinstance(value, list | dict):
+        return _choices(name, value)
+    return "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+
+
+def _choices(name: str, value: Any) -> str:
+    """They get letters, unless they have labels or are only the letters in a picture."""
+    match value:
+        case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
+            value = [{"label": label, "text": text} for label, text in zip(labels, texts, strict=True)]
+        case dict() if all(len(key) == 1 for key in value):
+            value = [{"label": label, "text": text} for label, text in value.items() if text is not None]
+    if isinstance(value, list) and all(isinstance(one, dict) and {"label", "text"} <= one.keys() for one in value):
+        return "\n".join(f"{one['label']}. {as_text(one['text'])}" for one in value)
+    if not (isinstance(value, list) and all(isinstance(one, str | int | float) for one in value)):
+        raise UserError(
+            f"{name} must be a list of texts, or texts by letter, not {str(value)[:80]}. "
+            f"If the model should not see it, set data.reward_columns=[{name}]."
+        )
     items = list(map(as_text, value))
-    if name.lower() not in CHOICES or len(items) > len(ascii_uppercase):
+    if len(items) > len(ascii_uppercase):
         return "\n".join(items)
     pairs = list(zip(ascii_uppercase, items, strict=False))
     if all(letter == item for letter, item in pairs):
