@@ -98,8 +98,9 @@ def test_a_row_with_any_value_anywhere_is_read_or_named(file):
         assert sorted(named) == sorted(f"{path}, line {n + 1}" for n in range(1000)) and 100 < len(faults) < 900
 
 
-def test_a_turn_of_weight_zero_is_not_taught(file):
-    turns = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": str(n), "weight": n}] for n in (0, 1)]
+@pytest.mark.parametrize(("key", "kind"), [("weight", int), ("loss", bool)])
+def test_a_turn_of_weight_zero_is_not_taught(file, key, kind):
+    turns = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": str(n), key: kind(n)}] for n in (0, 1)]
     (task,) = read(file({"messages": turns[0] + turns[1]})).training()
     assert [answer for _, answer in task.demonstrations] == ["1"]
 
@@ -211,7 +212,28 @@ def test_an_answer_in_single_precision_has_the_digits_that_were_written(tmp_path
         assert [row["answer"] for row in columns_of(place)] == [0.1, None]
 
 
-@pytest.mark.parametrize("extra", [{"choices": {"red": 0, "blue": 1}}, {"choices": ["red", None]}])
+@pytest.mark.parametrize(
+    "extra", [{"choices": {"red": 0, "blue": 1}}, {"choices": ["red", None]}, {"history": [["a", "b"]]}]
+)
 def test_what_the_model_should_see_but_cannot_is_refused(file, extra):
     with pytest.raises(UserError, match=rf"data.reward_columns=\[{next(iter(extra))}\]"):
         read(file({"question": "Q"} | extra))
+
+
+def test_a_system_column_comes_before_a_text_prompt_too(file):
+    path = file({"system": "S", "prompt": "Q"})
+    for settings, parts in [({}, ["S", "Q"]), ({"template": "{{system}}: {{prompt}}"}, ["S: Q"])]:
+        (task,) = read(path, **settings).training()
+        assert (layout(task.observation), task.columns["prompt"]) == (parts, "Q")
+
+
+def test_no_part_of_a_reply_in_several_turns_is_in_the_prompt(file):
+    (task,) = read(file({"conversations": [*TURNS, {"from": "gpt", "value": "So 7"}]})).training()
+    assert (layout(task.observation), task.columns["answer"]) == (["<image>Q"], "So 7")
+
+
+def test_sft_is_pointed_to_the_messages_beside_a_prompt(file):
+    path = file({"prompt": "Q", **SHAPES["openai"]})
+    with pytest.raises(UserError, match="{messages: messages}"):
+        read(path).check_demonstrations()
+    assert read(path, columns={"messages": "messages"}).training()[0].demonstrations[0][1] == "7"

@@ -118,7 +118,7 @@ class PromptData(DataBackend):
 
 def _row(config: PromptConfig, name: str, values: dict[str, Any], folder: Path) -> _Row:
     conversation, column, prompt, asked, taught = read_conversation(config, values, folder, config.template)
-    if conversation.messages[asked - 1]["role"] == "assistant":
+    while conversation.messages[asked - 1]["role"] == "assistant":
         if column == "prompt" or asked == 1:
             raise UserError(
                 "the prompt ends with an assistant message, and a reply cannot be begun for the model. "
@@ -139,6 +139,11 @@ def _answer_from_last_turns(rows: Sequence[_Row]) -> None:
 
 def _check_taught(row: _Row) -> None:
     if not row.taught:
+        # UltraChat has the whole conversation beside its first question.
+        if isinstance(row.columns.get("messages"), list) and isinstance(row.columns["prompt"], str):
+            raise UserError(
+                "prompt has no reply for SFT. To train on messages, set data.columns='{messages: messages}'."
+            )
         raise UserError(
             "there is nothing for SFT to train on: no assistant turn and no column 'completion'. "
             f"Set data.columns='{{completion: NAME}}' to one of {', '.join(row.columns)}."

@@ -68,11 +68,12 @@ def read_conversation(config: RowConfig, values: dict[str, Any], folder: Path, t
     images = [image for key in IMAGES for image in listed(values.get(key)) if image is not None]
     videos = [*([values["video"]] if listed(values.get("video")) else []), *listed(values.get("videos"))]
 
-    prompt = _prompt(values[column], values.get("system")) if column else ""
+    system = None if "system" in fields else values.get("system")
+    prompt = _prompt(values[column], system) if column else ""
     if column and isinstance(prompt, str) and not (prompt.strip() or images or videos):
         raise UserError("the prompt is empty.")
     asking = worded(template, prompt, column, values)
-    conversation = Conversation.parse(asking, images, videos, folder, config.fetch_urls)
+    conversation = Conversation.parse(_after_system(asking, system), images, videos, folder, config.fetch_urls)
     conversation.tools = _tools(values["tools"]) if "tools" in values else []
     messages, asked = conversation.messages, len(conversation.messages)
     if (completion := values.get("completion")) is not None:
@@ -81,20 +82,25 @@ def read_conversation(config: RowConfig, values: dict[str, Any], folder: Path, t
         find = partial(locate, folder=folder, urls=config.fetch_urls)
         messages += [parse_message(message, find) for message in standard_messages(listed(completion))]
     first = asked if len(messages) > asked else 1
-    # OpenAI's files mark a turn that is only context with a weight of 0.
+    # A turn that is only context has a weight of 0 in OpenAI's files, and no loss in ms-swift's.
     turns = [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]
-    turns = [at for at in turns if messages[at].get("weight") != 0]
+    turns = [at for at in turns if 0 not in (messages[at].get("weight"), messages[at].get("loss"))]
     return Reading(conversation, column or "prompt", prompt if column else asking, asked, turns)
 
 
 def _prompt(value: Any, system: Any) -> Any:
-    """ShareGPT keeps the system message in a column of its own."""
-    if not isinstance(value, list):
-        return as_text(value) if is_number(value) else value
-    messages = standard_messages(value)
-    if system and isinstance(system, str) and messages and isinstance(messages[0], dict):
-        return messages if messages[0].get("role") == "system" else [{"role": "system", "content": system}, *messages]
-    return messages
+    if isinstance(value, list):
+        return _after_system(standard_messages(value), system)
+    return as_text(value) if is_number(value) else value
+
+
+def _after_system(prompt: Any, system: Any) -> Any:
+    """ShareGPT, Alpaca and ms-swift keep the system message in a column of its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    match system, messages:
+        case str(), [dict(first), *_] if system and first.get("role") != "system":
+            return [{"role": "system", "content": system}, *messages]
+    return prompt
 
 
 def _tools(value: Any) -> list[dict[str, Any]]:
@@ -119,7 +125,9 @@ def _refuse_unread(values: dict[str, Any], read: Collection[str | None], folder:
     for key, value in values.items():
         if key in read or (key in UNREAD_COLUMNS and isinstance(value, str | list | dict) and not value):
             continue
-        if key in UNREAD_COLUMNS:
+        if key == "history" and isinstance(value, list) and value:
+            remedy = "Write its turns into messages, or set"
+        elif key in UNREAD_COLUMNS:
             remedy = "Remove it, or set"
         elif looks_like_media(key, value, folder):
             remedy = f"Set data.columns='{{image: {key}}}' to show it images from there, or"
