@@ -98,3 +98,12 @@ def test_length_falls_evenly_from_the_free_tokens_to_the_limit():
     assert rewards_of("length", group, free_tokens=56) == [0, 0, -0.25, -1]
     with pytest.raises(UserError, match=r"free_tokens must be below rollout\.max_new_tokens=256"):
         rewards_of("length", group, free_tokens=256)
+
+
+def test_a_blank_answer_is_no_answer():
+    assert exact_match(["", "7", "None"], ["", " ", [None, "a"]], [None, "7", None]) == [None, 1, 0]
+
+
+def test_an_answer_that_is_an_object_is_refused():
+    with pytest.raises(UserError, match=r"the answer is an object.*data\.columns"):
+        exact_match(["Paris"], [{"target": ["Paris"]}])

@@ -6,6 +6,7 @@ from fractions import Fraction
 from itertools import zip_longest
 from typing import Any
 
+from vla_rl.errors import UserError
 from vla_rl.records import message_text
 
 # A dash after a word or number, as in "10-12", is no sign.
@@ -78,8 +79,14 @@ def truths_of(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> l
     """For each row, the answers that are right: none, one, or those of a list."""
     truths = []
     for pair in zip(answer or solution or [], solution or answer or [], strict=True):
-        truth: Any = next((value for value in pair if value is not None), [])
-        options = truth if isinstance(truth, list) else [truth]
+        given = (value if isinstance(value, list) else [value] for value in pair)
+        filled = ([one for one in values if one is not None and str(one).strip()] for values in given)
+        options = next(filter(None, filled), [])
+        if inner := next((one for one in options if isinstance(one, dict)), None):
+            raise UserError(
+                f"the answer is an object, {str(inner)[:80]}. Name its field, as in "
+                "data.columns='{answer: COLUMN.FIELD}', or write a reward function."
+            )
         truths.append([str(one).removesuffix(".0") if isinstance(one, float) else str(one) for one in options])
     return truths
 
