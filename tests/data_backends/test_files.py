@@ -197,3 +197,9 @@ def test_a_row_that_holds_the_names_of_columns_is_no_header(saved, text, extra):
 @pytest.mark.parametrize("text", ["Où? À côté é è ê", "½ + ¾ ÷ ² ± °", "„Größe“ … 5 €"])
 def test_windows_1252_may_be_dense_with_accents(saved, text):
     assert columns_of(saved("a.csv", f"prompt\n{text}\n", "cp1252")) == [{"prompt": text}]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "table"])
+def test_json_is_read_as_pandas_writes_it(saved, orient):
+    rows = columns_of(saved("a.json", pytest.importorskip("pandas").DataFrame(ROWS).to_json(orient=orient)))
+    assert [{key: row[key] for key in ("prompt", "answer")} for row in rows] == ROWS

@@ -46,13 +46,21 @@ def read_json(path: Path, expected: Collection[str]) -> Iterator[tuple[str, Any]
 
 
 def _wrapped(value: Any, expected: Collection[str]) -> list[Any]:
-    """The rows of an object such as `{"version": 1, "data": [...]}`, which has no `expected` column itself."""
+    """The rows of an object: `{"version": 1, "data": [...]}`, rows by their ids, or columns as pandas writes them."""
 
     def is_row(one: Any) -> bool:
         return isinstance(one, dict) and any(plain_name(key) in expected for key in one)
 
-    if not isinstance(value, dict) or is_row(value):
+    if not isinstance(value, dict):
         return []
+    if is_row(value):
+        index = next(iter(value.values()))
+        is_frame = all(isinstance(column, dict) and column.keys() == index.keys() for column in value.values())
+        if not (is_frame and all(map(str.isdigit, index))):
+            return []
+        return [{name: column[at] for name, column in value.items()} for at in index]
+    if len(value) > 1 and all(map(is_row, value.values())):
+        return list(value.values())
     tables = [inner for inner in value.values() if isinstance(inner, list) and inner and is_row(inner[0])]
     return tables[0] if len(tables) == 1 else []
 
