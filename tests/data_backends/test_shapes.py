@@ -208,8 +208,9 @@ def test_an_answer_in_single_precision_has_the_digits_that_were_written(tmp_path
     frame = pytest.importorskip("pandas").DataFrame({"prompt": ["a", "b"], "answer": [0.1, None]})
     frame = frame.astype({"answer": "float32"})
     frame.to_parquet(tmp_path / "a.parquet")
-    for place in (tmp_path / "a.parquet", objects.register(frame)):
-        assert [row["answer"] for row in columns_of(place)] == [0.1, None]
+    with objects.lending({f"{objects.PLACE}rows": frame}):
+        for place in (tmp_path / "a.parquet", f"{objects.PLACE}rows"):
+            assert [row["answer"] for row in columns_of(place)] == [0.1, None]
 
 
 @pytest.mark.parametrize(
@@ -237,3 +238,15 @@ def test_sft_is_pointed_to_the_messages_beside_a_prompt(file):
     with pytest.raises(UserError, match="{messages: messages}"):
         read(path).check_demonstrations()
     assert read(path, columns={"messages": "messages"}).training()[0].demonstrations[0][1] == "7"
+
+
+def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], ["prompt"] * 2), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="two columns of one name"):
+        read(tmp_path / "a.parquet")
+
+
+def test_a_marker_with_an_endless_number_is_text(file):
+    text = f"<image{'9' * 5000}>"
+    (task,) = read(file({"prompt": text, "images": ["0.png"] * 2})).training()
+    assert layout(task.observation) == ["IMAGE", "IMAGE", text]

@@ -82,7 +82,7 @@ class Conversation:
                 if part["type"] != "text":
                     parts.append(part)
                     continue
-                for index, piece in enumerate(re.split(rf"<{kind}(\d*)>", part["text"])):
+                for index, piece in enumerate(re.split(rf"<{kind}(\d{{0,9}})>", part["text"])):
                     if index % 2 == 0:
                         parts += [{"type": "text", "text": piece}] if piece else []
                     elif not piece:

@@ -26,6 +26,8 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {one_line(error)}") from error
     with file:
+        if len(set(file.schema_arrow.names)) < len(file.schema_arrow.names):
+            raise UserError(f"{path} has two columns of one name. Rename or remove one.")
         end = 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
@@ -72,7 +74,10 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
 def encoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """Of a `datasets.Dataset`. As Arrow, images stay encoded until their row is drawn."""
     for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
-        yield from _rows(batch)
+        try:
+            yield from _rows(batch)
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise UserError(f"A value in the dataset cannot be read: {one_line(error)}.") from error
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
