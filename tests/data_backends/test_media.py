@@ -7,6 +7,7 @@ import threading
 import time
 import zlib
 
+import av
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -18,7 +19,7 @@ from tests.support.files import encoded, read, survey
 from tests.support.runs import write_rows
 from vla_rl import UserError
 from vla_rl.data_backends import limits
-from vla_rl.data_backends.media import load_image
+from vla_rl.data_backends.media import load_image, load_video
 from vla_rl.data_backends.tables import arrow_rows, json_rows
 
 GREY, WHITE, RED = (128, 128, 128), (255, 255, 255), (255, 0, 0)
@@ -149,3 +150,14 @@ def test_a_large_value_that_parquet_stores_once_is_not_unpacked_for_many_rows_at
     before = pyarrow.total_allocated_bytes()
     held = [pyarrow.total_allocated_bytes() - before for _ in arrow_rows.read_parquet(tmp_path / "a.parquet")]
     assert len(held) == 200 and max(held) < 2**23
+
+
+def test_a_phone_s_video_is_turned_upright(tmp_path):
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[:, 32:] = 255
+    with av.open(str(tmp_path / "a.mp4"), "w") as movie:
+        stream = movie.add_stream("mpeg4", rate=2, width=64, height=32)
+        stream.set_display_rotation(90)  # Anticlockwise, so the right half comes to the top.
+        movie.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels)), *stream.encode()])
+    (frame,) = load_video(tmp_path / "a.mp4", 2, 4).frames
+    assert frame.size == (32, 64) and frame.getpixel((16, 8))[0] > 200 > frame.getpixel((16, 56))[0]

@@ -137,7 +137,7 @@ def load_video(source: Source | list[Source], fps: float, max_frames: int) -> Vi
                 if len(frames) == max_frames and time - first >= max_frames / fps - 1e-6:
                     frames, fps = frames[::2], fps / 2
                 if time - first >= len(frames) / fps - 1e-6:
-                    frames.append(frame.to_image())
+                    frames.append(frame.to_image().rotate(frame.rotation, expand=True))
     except (av.FFmpegError, OSError, IndexError, ValueError) as error:
         raise UserError(f"cannot decode the video {_name(source)}: {one_line(error)}") from error
     if not frames:
