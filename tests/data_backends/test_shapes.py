@@ -139,6 +139,7 @@ CHOICE = {"question": "Which?", "options": ["red", "blue"], "topic": "{{answer}}
         (CHOICE, {"template": "{{options}}\n{{question}}"}, ["A. red\nB. blue\nWhich?"]),
         (CHOICE | {"options": []}, {"template": "{{Topic}}: {{prompt}} {answer}"}, ["{{answer}}: Which? {answer}"]),
         ({"image": "0.png", "kind": "cats"}, {"template": "Count {{kind}}:<image>"}, ["Count cats:", "IMAGE"]),
+        ({"numbers": [3, 1, 2]}, {"template": "Sort {{numbers}}"}, ["Sort [3, 1, 2]"]),
         (SHAPES["llava"], {"template": "{{prompt}}!"}, ["IMAGE", "Q!"]),
         (
             {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "image": "0.png"},

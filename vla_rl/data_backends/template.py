@@ -54,12 +54,13 @@ def _filled(template: str, content: Any, column: str | None, values: Mapping[str
 
 
 def _written(name: str, value: Any) -> str:
-    """A list has one item a line."""
+    """A list of texts has one a line."""
     if value is None:
         return ""
     if name.lower() in CHOICES and isinstance(value, list | dict):
         return _choices(name, value)
-    return "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+    is_texts = isinstance(value, list) and all(isinstance(one, str) for one in value)
+    return "\n".join(value) if is_texts else as_text(value)
 
 
 def _choices(name: str, value: Any) -> str:
