@@ -107,3 +107,8 @@ def test_a_blank_answer_is_no_answer():
 def test_an_answer_that_is_an_object_is_refused():
     with pytest.raises(UserError, match=r"the answer is an object.*data\.columns"):
         exact_match(["Paris"], [{"target": ["Paris"]}])
+
+
+def test_an_answer_is_what_it_looks_like():
+    assert exact_match(["caf\u00e9"], ["Cafe\u0301"]) == word_match(["caf\u00e9"], ["Cafe\u0301"]) == [1]
+    assert number(["125"], ["0,125"]) == [None]

@@ -1,6 +1,7 @@
 """Rewards that read a completion's answer. They have TRL's form, as a user's own do."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import zip_longest
@@ -13,7 +14,7 @@ from vla_rl.records import message_text
 NUMBER = re.compile(
     r"""(?: (?<![\w)]) -\$? )?
         (?: \d+/0*[1-9]\d* (?!\.?\d)                                                  # 3/4
-          | (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)?   # 1,234.5 or 2e3
+          | (?: [1-9]\d{0,2} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)?  # 1,234.5 or 2e3
           | (?<![\w.]) \.\d+ )                                                        # .5
     """,
     re.VERBOSE,
@@ -75,6 +76,11 @@ def _numbers(text: str) -> list[Fraction | None]:
     return numbers or [Fraction(WORDS.index(word)) for word in WORD.findall(text)]
 
 
+def _words(text: str) -> list[str]:
+    """Of the final answer. Some systems save an accent apart from its letter."""
+    return unicodedata.normalize("NFC", final_answer(text).casefold()).split()
+
+
 def truths_of(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[list[str]]:
     """For each row, the answers that are right: none, one, or those of a list."""
     truths = []
@@ -97,7 +103,7 @@ def exact_match(
     """1 if the final answer is the row's, apart from case, spacing and a closing full stop."""
 
     def plain(text: str) -> str:
-        return " ".join(final_answer(text).casefold().split()).removesuffix(".")
+        return " ".join(_words(text)).removesuffix(".")
 
     pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)
     return [float(plain(text) in map(plain, truths)) if truths else None for text, truths in pairs]
@@ -120,7 +126,7 @@ def word_match(
     """The share of places at which the final answer has the row's word, counted over the longer of the two."""
 
     def share(*texts: str) -> float:
-        pairs = list(zip_longest(*(final_answer(text).casefold().split() for text in texts)))
+        pairs = list(zip_longest(*map(_words, texts)))
         return sum(mine == theirs for mine, theirs in pairs) / len(pairs) if pairs else 1.0
 
     pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)
