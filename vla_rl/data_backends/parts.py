@@ -36,7 +36,7 @@ class Part:
         self._unseen = {*config.columns.values(), *(name for name in fields if name not in config.columns)}
         self._names: dict[str, None] = {}
         self._types = Counter[tuple[str, type]]()
-        self.rows = self.bad_rows = 0
+        self.rows = self.bad_rows = self._by_place = 0
 
     def read(self, parse: Callable[[str, dict[str, Any], Path], T], fault: Fault) -> Iterator[T]:
         """`parse(name, values, folder)` of each row. Where that raises a `UserError`, `fault` gets the message."""
@@ -57,6 +57,12 @@ class Part:
                 yield parsed
         if self.rows > self.bad_rows:
             self._check_names(fault)
+        if self._by_place == self.rows > 0:
+            log.warning(
+                "%s: each answer looks like the place of a choice, but choices are shown with letters. Built-in "
+                "rewards compare with the number, so give letters, or a reward function of your own.",
+                self.place,
+            )
 
     def _values(self, row: dict[str, Any], from_csv: bool) -> dict[str, Any]:
         row = columns.named(row)
@@ -67,6 +73,7 @@ class Part:
             }
         values = columns.understood(row, self._config.columns, from_csv)
         self._types.update(zip(values, map(type, values.values()), strict=True))
+        self._by_place += _is_answered_by_place(values)
         self._digest.update(_ENCODER.encode(values).encode())
         return values
 
@@ -95,6 +102,12 @@ class Part:
         for row in summary.first:
             row["columns"] = evened(row["columns"], mixed)
         return {"rows": self.rows, "bad_rows": self.bad_rows, "columns": dict(filled)} | summary.result()
+
+
+def _is_answered_by_place(values: dict[str, Any]) -> bool:
+    """As in MMLU, where 1 means B."""
+    choices = values.get("choices") or values.get("options")
+    return isinstance(choices, list) and str(values.get("answer")) in map(str, range(len(choices) + 1))
 
 
 def parts_of(config: RowConfig, fields: Sequence[str] = ()) -> list[Part]:

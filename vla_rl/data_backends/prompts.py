@@ -87,11 +87,16 @@ class PromptData(DataBackend):
 
         summaries = [Summary(show) for _ in parts]
         for part, summary in zip(parts, summaries, strict=True):
+            last_replies: list[str | None] = []
             for row, media in part.read(inspected, fault):
                 messages = row.conversation.messages
                 replies = [message_text(messages[turn]) for turn in row.taught]
                 del row.columns["prompt"]
                 summary.add(row.name, messages[: row.asked], replies, media.sizes, media.videos, row.columns)
+                last_replies += [_last_reply(row)] if len(last_replies) < show else []
+            if not any(key in ANSWERS for key, _ in part.types()):
+                for shown, reply in zip(summary.first, last_replies, strict=True):
+                    shown["columns"] |= {"answer": reply} if reply else {}
         check_split(parts, config.holdout, parts[0].rows, "rows", fault)
         mixed = mixed_columns(parts)
         result, *apart = [part.report(summary, mixed) for part, summary in zip(parts, summaries, strict=True)]
@@ -133,8 +138,13 @@ def _answer_from_last_turns(rows: Sequence[_Row]) -> None:
     """In a file of conversations with no answers, the reply that the model is not shown is what rewards compare to."""
     if not any(key in row.columns for row in rows for key in ANSWERS):
         for row in rows:
-            if (replies := row.conversation.messages[row.asked :]) and replies[-1]["role"] == "assistant":
-                row.columns["answer"] = message_text(replies[-1]) or None
+            if (reply := _last_reply(row)) is not None:
+                row.columns["answer"] = reply or None
+
+
+def _last_reply(row: _Row) -> str | None:
+    replies = row.conversation.messages[row.asked :]
+    return message_text(replies[-1]) if replies and replies[-1]["role"] == "assistant" else None
 
 
 def _check_taught(row: _Row) -> None:
