@@ -103,6 +103,7 @@ def test_the_fingerprint_follows_data_weights_and_settings_and_not_the_place(tmp
         ("[{path: arm}, {path: legs, wieght: 2}]", r"source 2 \(.*legs\): .*Did you mean 'weight'"),
         ("[{path: legs, holdout: much}]", "source 1 .*data.holdout must be a number"),
         ("[{path: legs, holdout: 2}]", "source 1 .*at most 1"),
+        ("[{path: missing.jsonl}]", "no such file or folder"),
         ("[{path: captions.jsonl, cameras: []}]", "Unknown prompts setting 'cameras'"),
         ("[{path: legs, cameras: [top], label: mine}]", r"source 1 \(mine\): Unknown camera"),
         *(
@@ -118,3 +119,10 @@ def test_the_fingerprint_follows_data_weights_and_settings_and_not_the_place(tmp
 def test_bad_sources(sources, words):
     with pytest.raises(UserError, match=words):
         mix(sources)
+
+
+def test_check_data_names_every_row_that_sft_cannot_use(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\na,\nb,B\nc,\n")
+    faults = []
+    Mix.survey_demonstrations(MixConfig(sources=[{"path": str(tmp_path / "a.csv")}]), faults.append)
+    assert len(faults) == 2 and "source 1" in faults[1] and "line 4" in faults[1]

@@ -15,7 +15,7 @@ from vla_rl.config.schema import DataConfig, setting
 from vla_rl.config.typed import settings
 from vla_rl.data_backends.base import DataBackend, LazyTasks
 from vla_rl.data_backends.mix.parts import draws_of, parts_of
-from vla_rl.data_backends.mix.survey import survey
+from vla_rl.data_backends.mix.survey import naming, survey
 from vla_rl.errors import blaming
 from vla_rl.records import Robot, Task
 from vla_rl.seeds import derive_seed
@@ -64,6 +64,11 @@ class Mix(DataBackend):
     @classmethod
     def survey(cls, config: MixConfig, show: int, fault: Callable[[str], None]) -> dict[str, Any]:
         return survey(parts_of(config.sources), show, fault)
+
+    @classmethod
+    def survey_demonstrations(cls, config: MixConfig, fault: Callable[[str], None]) -> None:
+        for part in parts_of(config.sources):
+            part.backend.survey_demonstrations(part.config, naming(part, fault))
 
     def training(self) -> Sequence[Task]:
         return LazyTasks(self._starts[-1], self._task)

@@ -12,6 +12,8 @@ from vla_rl.config.layers import as_layer
 from vla_rl.config.schema import Config, DataConfig
 from vla_rl.config.typed import apply_layer
 from vla_rl.data_backends.base import DataBackend
+from vla_rl.data_backends.tables import SUFFIXES
+from vla_rl.data_backends.tables.arrow_rows import is_saved_dataset
 from vla_rl.errors import UserError, blaming, unknown
 from vla_rl.plugins import BUILT_IN, load_plugin
 
@@ -78,7 +80,7 @@ def _checked(source: Any) -> tuple[type[DataBackend], DataConfig, float]:
         raise UserError(f"weight must be a number above 0, not {weight!r}.")
     if isinstance(source.get("label"), list | dict):
         raise UserError(f"label must be text, not {source['label']!r}.")
-    name = str(source.get("name") or ("prompts" if Path(str(source.get("path"))).is_file() else "lerobot"))
+    name = str(source.get("name") or _backend_for(Path(str(source.get("path")))))
     if name not in (names := BUILT_IN["data"].keys() - {"mix"}):
         raise unknown("name", name, names, " A mix takes built-in backends only.")
     backend = load_plugin("data", name)
@@ -88,6 +90,11 @@ def _checked(source: Any) -> tuple[type[DataBackend], DataConfig, float]:
             raise unknown(f"{name} setting", str(key), valid, " Put a space after each colon." * (":" in str(key)))
     own = {f"data.{key}": value for key, value in (source | {"name": name}).items() if key not in ("weight", "label")}
     return backend, apply_layer(Config(data=backend.Config()), as_layer(own)).data, weight
+
+
+def _backend_for(path: Path) -> str:
+    is_rows = path.is_file() or path.suffix.lower() in SUFFIXES or is_saved_dataset(path)
+    return "prompts" if is_rows else "lerobot"
 
 
 def _labels(sources: Sequence[dict[str, Any]]) -> list[str]:

@@ -24,10 +24,12 @@ def survey(parts: Sequence[Part], show: int, fault: Callable[[str], None]) -> Su
     return {key: sum(source.get(key, 0) for source in sources) for key in counted} | {"sources": sources}
 
 
-def _survey(part: Part, show: int, fault: Callable[[str], None]) -> Summary:
-    def named(message: str) -> None:
-        fault(f"{part.name}: {message}")
+def naming(part: Part, fault: Callable[[str], None]) -> Callable[[str], None]:
+    return lambda message: fault(f"{part.name}: {message}")
 
+
+def _survey(part: Part, show: int, fault: Callable[[str], None]) -> Summary:
+    named = naming(part, fault)
     try:
         return part.backend.survey(part.config, show, named)
     except UserError as error:

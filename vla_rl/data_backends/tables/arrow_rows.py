@@ -58,7 +58,7 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise UserError(f"{key}={place} needs datasets 4 or later, which runs no scripts: pip install 'datasets>=4'.")
     try:
-        if any((Path(place) / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+        if is_saved_dataset(Path(place)):
             dataset = datasets.load_from_disk(place)
             dataset = dataset[split] if isinstance(dataset, dict) else dataset
         else:
@@ -69,6 +69,11 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
             f"network, or give a local file. Cause: {one_line(error)[:400]}"
         ) from error
     yield from ((f"{place}, {split} row {number}", row) for number, row in enumerate(encoded_rows(dataset), 1))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return any((folder / marker).is_file() for marker in ("dataset_dict.json", "state.json"))
 
 
 def encoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
