@@ -236,7 +236,7 @@ def test_no_part_of_a_reply_in_several_turns_is_in_the_prompt(file):
 
 def test_sft_is_pointed_to_the_messages_beside_a_prompt(file):
     path = file({"prompt": "Q", **SHAPES["openai"]})
-    with pytest.raises(UserError, match="{messages: messages}"):
+    with pytest.raises(UserError, match="messages: messages"):
         read(path).check_demonstrations()
     assert read(path, columns={"messages": "messages"}).training()[0].demonstrations[0][1] == "7"
 
