@@ -6,6 +6,7 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 
 from tests.rewards.scoring import group_of, rewards_of
@@ -49,6 +50,7 @@ def test_the_first_accent_may_come_late(saved):
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS,
         "Quiz, spring term\n\n" + CLEAN,
+        "Group,3B\n" + CLEAN,
         "Prompt\n;\n" + SEMICOLONS + ";\n\n",
         " Prompt , ANSWER \n" + BODY,
         CLEAN.replace('?",', '?", ').replace('b",', 'b", ').replace("t,a", "t, a"),
@@ -83,6 +85,8 @@ def test_comments_and_fences_are_no_rows(saved):
     ("name", "content", "expected"),
     [
         ("a.csv", "Frage;Antwort\na;b\n", "no header .*'Frage;Antwort'.*data.columns"),
+        ("a.csv", "text,type\nHi,greeting\nWhy?,question\nBye,greeting\n", "line 3 may be the header or a row"),
+        ("a.csv", "prompt\nHi\nSort: cat, problem, dog\nSort: a, b, c\n", "line 3 may be the header or a row"),
         ("a.csv", "prompt,answer,answer\na,b,c\n", "line 1 has two columns named 'answer'"),
         ("a.csv", "prompt,answer\na,1\nWell, why?,2\n", r"line 3 has 3 cell\(s\), but the header has 2"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2 has a quote that does not close"),
@@ -119,17 +123,18 @@ def table(records, **dialect):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda value: str(np.array(value, object))])
 def test_lists_and_messages_may_be_written_in_a_cell(saved, tmp_path, spell):
     (tmp_path / "shots").mkdir()
     tiny.picture(1).save(tmp_path / "shots" / "1.png")
-    row = {"prompt": [{"role": "user", "content": "Q"}], "images": ["shots\\1.png"], "box": [1, 2], "answer": ["a"]}
+    messages = [{"role": "system", "content": "It's {'a' 'b'}. " * 9}, {"role": "user", "content": "Q"}]
+    row = {"prompt": messages, "images": ["shots\\1.png"], "box": [{"x": 1}], "answer": ["a", "it's", 'b" "c']}
     (task,) = read(saved("a.csv", table([{key: spell(value) for key, value in row.items()}]))).training()
-    assert (task.columns, task.observation.text, task.observation.images) == (row, "Q", [tiny.picture(1)])
+    assert (task.columns, task.observation.images) == (row, [tiny.picture(1)])
 
 
 def test_text_in_brackets_stays_text(saved):
-    row = {"prompt": '["b", "a"]', "answer": "[1, 2]", "completion": '{"a": 1}', "note": "['a' 'b']"}
+    row = {"prompt": '["b", "a"]', "answer": "[1, 2]", "completion": '{"a": 1}', "note": "['a','b']"}
     row["code"] = "[__import__('os').getpid()]"
     assert columns_of(saved("a.csv", table([row]))) == [row]
 
@@ -180,3 +185,21 @@ def test_a_damaged_file_passes_the_check_if_and_only_if_training_reads_it(saved)
         else:
             assert len(read(path).training()) == summary["rows"]
     assert 100 < refused < 280
+
+
+@pytest.mark.parametrize("extra", [{}, {"label": "answer"}])
+@pytest.mark.parametrize("text", ["question", "Read:\n| Question | Answer |\n| a | b |\nWell?"])
+def test_a_row_that_holds_the_names_of_columns_is_no_header(saved, text, extra):
+    records = [{"prompt": prompt} | extra for prompt in ("first", text, "last")]
+    assert columns_of(saved("a.csv", table(records))) == records
+
+
+@pytest.mark.parametrize("text", ["Où? À côté é è ê", "½ + ¾ ÷ ² ± °", "„Größe“ … 5 €"])
+def test_windows_1252_may_be_dense_with_accents(saved, text):
+    assert columns_of(saved("a.csv", f"prompt\n{text}\n", "cp1252")) == [{"prompt": text}]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "table"])
+def test_json_is_read_as_pandas_writes_it(saved, orient):
+    rows = columns_of(saved("a.json", pytest.importorskip("pandas").DataFrame(ROWS).to_json(orient=orient)))
+    assert [{key: row[key] for key in ("prompt", "answer")} for row in rows] == ROWS

@@ -11,7 +11,7 @@ from tests.rewards.scoring import group_of, rewards_of
 from tests.support import tiny
 from tests.support.files import columns_of, encoded, layout, read, survey
 from tests.support.runs import command, rows, train, write_rows
-from vla_rl import ToolCall, UserError
+from vla_rl import ToolCall, UserError, objects
 
 ASKED = [{"role": "user", "content": "<image>Q"}]
 TURNS = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "7"}]
@@ -98,8 +98,9 @@ def test_a_row_with_any_value_anywhere_is_read_or_named(file):
         assert sorted(named) == sorted(f"{path}, line {n + 1}" for n in range(1000)) and 100 < len(faults) < 900
 
 
-def test_a_turn_of_weight_zero_is_not_taught(file):
-    turns = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": str(n), "weight": n}] for n in (0, 1)]
+@pytest.mark.parametrize(("key", "kind"), [("weight", int), ("loss", bool)])
+def test_a_turn_of_weight_zero_is_not_taught(file, key, kind):
+    turns = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": str(n), key: kind(n)}] for n in (0, 1)]
     (task,) = read(file({"messages": turns[0] + turns[1]})).training()
     assert [answer for _, answer in task.demonstrations] == ["1"]
 
@@ -128,12 +129,17 @@ CHOICE = {"question": "Which?", "options": ["red", "blue"], "topic": "{{answer}}
     ("row", "settings", "parts"),
     [
         (CHOICE, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": "['red', 'blue']"}, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": {"A": "red", "B": "blue", "C": None}}, {}, ["Which?\nA. red\nB. blue"]),
+        (CHOICE | {"options": {"text": ["red", "blue"], "label": ["1", "2"]}}, {}, ["Which?\n1. red\n2. blue"]),
+        (CHOICE | {"options": "a) red, b) blue"}, {}, ["Which?\na) red, b) blue"]),
         (CHOICE, {"reward_columns": ["options"]}, ["Which?"]),
         (CHOICE | {"options": ["A", "B"]}, {}, ["Which?"]),
         (CHOICE | {"options": ["(A) x", "(B) y"]}, {}, ["Which?\n(A) x\n(B) y"]),
         (CHOICE, {"template": "{{options}}\n{{question}}"}, ["A. red\nB. blue\nWhich?"]),
         (CHOICE | {"options": []}, {"template": "{{Topic}}: {{prompt}} {answer}"}, ["{{answer}}: Which? {answer}"]),
         ({"image": "0.png", "kind": "cats"}, {"template": "Count {{kind}}:<image>"}, ["Count cats:", "IMAGE"]),
+        ({"numbers": [3, 1, 2]}, {"template": "Sort {{numbers}}"}, ["Sort [3, 1, 2]"]),
         (SHAPES["llava"], {"template": "{{prompt}}!"}, ["IMAGE", "Q!"]),
         (
             {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "image": "0.png"},
@@ -186,3 +192,72 @@ def test_public_files_go_through_every_command_unchanged(
 def test_mathvision_s_options_reach_the_model(public_data):
     texts = [task.observation.text for task in read(public_data / "mathvision/questions.jsonl").training()]
     assert sum("\nE. " in text for text in texts) == 4 and any("\nA. red\nB. blue\n" in text for text in texts)
+
+
+def test_fields_that_arrow_holds_as_json_are_decoded(tmp_path):
+    datasets = pytest.importorskip("datasets", minversion="4.7")
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, {"role": "assistant", "content": "A"}]
+    table = datasets.Dataset.from_list([{"messages": messages}], on_mixed_types="use_json")
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "folder")
+    for name in ("a.parquet", "folder"):
+        (task,) = read(tmp_path / name).training()
+        assert (layout(task.observation), task.columns["answer"]) == (["Q"], "A")
+
+
+def test_an_answer_in_single_precision_has_the_digits_that_were_written(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": ["a", "b"], "answer": [0.1, None]})
+    frame = frame.astype({"answer": "float32"})
+    frame.to_parquet(tmp_path / "a.parquet")
+    with objects.lending({f"{objects.PLACE}rows": frame}):
+        for place in (tmp_path / "a.parquet", f"{objects.PLACE}rows"):
+            assert [row["answer"] for row in columns_of(place)] == [0.1, None]
+
+
+@pytest.mark.parametrize(
+    "extra", [{"choices": {"red": 0, "blue": 1}}, {"choices": ["red", None]}, {"history": [["a", "b"]]}]
+)
+def test_what_the_model_should_see_but_cannot_is_refused(file, extra):
+    with pytest.raises(UserError, match=rf"data.reward_columns=\[{next(iter(extra))}\]"):
+        read(file({"question": "Q"} | extra))
+
+
+def test_a_system_column_comes_before_a_text_prompt_too(file):
+    path = file({"system": "S", "prompt": "Q"})
+    for settings, parts in [({}, ["S", "Q"]), ({"template": "{{system}}: {{prompt}}"}, ["S: Q"])]:
+        (task,) = read(path, **settings).training()
+        assert (layout(task.observation), task.columns["prompt"]) == (parts, "Q")
+
+
+def test_no_part_of_a_reply_in_several_turns_is_in_the_prompt(file):
+    (task,) = read(file({"conversations": [*TURNS, {"from": "gpt", "value": "So 7"}]})).training()
+    assert (layout(task.observation), task.columns["answer"]) == (["<image>Q"], "So 7")
+
+
+def test_sft_is_pointed_to_the_messages_beside_a_prompt(file):
+    path = file({"prompt": "Q", **SHAPES["openai"]})
+    with pytest.raises(UserError, match="messages: messages"):
+        read(path).check_demonstrations()
+    assert read(path, columns={"messages": "messages"}).training()[0].demonstrations[0][1] == "7"
+
+
+def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table([["a"], ["b"]], ["prompt"] * 2), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="two columns of one name"):
+        read(tmp_path / "a.parquet")
+
+
+def test_a_marker_with_an_endless_number_is_text(file):
+    text = f"<image{'9' * 5000}>"
+    (task,) = read(file({"prompt": text, "images": ["0.png"] * 2})).training()
+    assert layout(task.observation) == ["IMAGE", "IMAGE", text]
+
+
+def test_check_data_shows_the_answer_that_a_conversation_ends_in(file):
+    assert survey(file(SHAPES["llava"]), show=1)[0]["first_rows"][0]["columns"]["answer"] == "7"
+
+
+@pytest.mark.parametrize(("answer", "warns"), [(1, True), ("B", False)])
+def test_answers_that_count_the_choices_get_a_warning(file, caplog, answer, warns):
+    read(file(CHOICE | {"answer": answer}))
+    assert ("place of a choice" in caplog.text) == warns

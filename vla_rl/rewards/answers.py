@@ -1,18 +1,20 @@
 """Rewards that read a completion's answer. They have TRL's form, as a user's own do."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import zip_longest
 from typing import Any
 
+from vla_rl.errors import UserError
 from vla_rl.records import message_text
 
 # A dash after a word or number, as in "10-12", is no sign.
 NUMBER = re.compile(
     r"""(?: (?<![\w)]) -\$? )?
         (?: \d+/0*[1-9]\d* (?!\.?\d)                                                  # 3/4
-          | (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)?   # 1,234.5 or 2e3
+          | (?: [1-9]\d{0,2} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? (?:e[-+]?\d{1,3}\b)?  # 1,234.5 or 2e3
           | (?<![\w.]) \.\d+ )                                                        # .5
     """,
     re.VERBOSE,
@@ -74,12 +76,23 @@ def _numbers(text: str) -> list[Fraction | None]:
     return numbers or [Fraction(WORDS.index(word)) for word in WORD.findall(text)]
 
 
+def _words(text: str) -> list[str]:
+    """Of the final answer. Some systems save an accent apart from its letter."""
+    return unicodedata.normalize("NFC", final_answer(text).casefold()).split()
+
+
 def truths_of(answer: Sequence[Any] | None, solution: Sequence[Any] | None) -> list[list[str]]:
     """For each row, the answers that are right: none, one, or those of a list."""
     truths = []
     for pair in zip(answer or solution or [], solution or answer or [], strict=True):
-        truth: Any = next((value for value in pair if value is not None), [])
-        options = truth if isinstance(truth, list) else [truth]
+        given = (value if isinstance(value, list) else [value] for value in pair)
+        filled = ([one for one in values if one is not None and str(one).strip()] for values in given)
+        options = next(filter(None, filled), [])
+        if inner := next((one for one in options if isinstance(one, dict)), None):
+            raise UserError(
+                f"the answer is an object, {str(inner)[:80]}. Name its field, as in "
+                "data.columns='{answer: COLUMN.FIELD}', or write a reward function."
+            )
         truths.append([str(one).removesuffix(".0") if isinstance(one, float) else str(one) for one in options])
     return truths
 
@@ -90,7 +103,7 @@ def exact_match(
     """1 if the final answer is the row's, apart from case, spacing and a closing full stop."""
 
     def plain(text: str) -> str:
-        return " ".join(final_answer(text).casefold().split()).removesuffix(".")
+        return " ".join(_words(text)).removesuffix(".")
 
     pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)
     return [float(plain(text) in map(plain, truths)) if truths else None for text, truths in pairs]
@@ -113,7 +126,7 @@ def word_match(
     """The share of places at which the final answer has the row's word, counted over the longer of the two."""
 
     def share(*texts: str) -> float:
-        pairs = list(zip_longest(*(final_answer(text).casefold().split() for text in texts)))
+        pairs = list(zip_longest(*map(_words, texts)))
         return sum(mine == theirs for mine, theirs in pairs) / len(pairs) if pairs else 1.0
 
     pairs = zip(map(completion_text, completions), truths_of(answer, solution), strict=True)

@@ -1,14 +1,19 @@
 """Rows out of Parquet files and `datasets` tables, a batch at a time."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from vla_rl.data_backends import limits
 from vla_rl.errors import UserError, one_line
 
 BATCH_ROWS = 256
 BATCH_BYTES = 8 * 2**20
+WORST_BATCH_BYTES = 2**30
+"""Parquet stores a repeated value once, so each row may be as large as all of its row group."""
 
 
 def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
@@ -21,6 +26,8 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {one_line(error)}") from error
     with file:
+        if len(set(file.schema_arrow.names)) < len(file.schema_arrow.names):
+            raise UserError(f"{path} has two columns of one name. Rename or remove one.")
         end = 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
@@ -30,13 +37,13 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
                 name = f"{path}, row {number}" + (f" or one up to row {end}" if end > number else "")
                 yield name, UserError(f"{name} {limits.too_large()}")
                 continue
-            size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size))
+            size = max(1, min(BATCH_ROWS, BATCH_BYTES // mean_size, WORST_BATCH_BYTES // (group.total_byte_size + 1)))
             try:
                 for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
-                    for row in batch.to_pylist():
+                    for row in _rows(batch):
                         yield f"{path}, row {number}", row
                         number += 1
-            except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
                 name = f"{path}, rows {number} to {end}"
                 yield name, UserError(f"{name} cannot be read: {one_line(error)}. Write the file again.")
 
@@ -51,7 +58,7 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise UserError(f"{key}={place} needs datasets 4 or later, which runs no scripts: pip install 'datasets>=4'.")
     try:
-        if any((Path(place) / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+        if is_saved_dataset(Path(place)):
             dataset = datasets.load_from_disk(place)
             dataset = dataset[split] if isinstance(dataset, dict) else dataset
         else:
@@ -64,7 +71,45 @@ def read_dataset(key: str, place: str, split: str, subset: str | None) -> Iterat
     yield from ((f"{place}, {split} row {number}", row) for number, row in enumerate(encoded_rows(dataset), 1))
 
 
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return any((folder / marker).is_file() for marker in ("dataset_dict.json", "state.json"))
+
+
 def encoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """Of a `datasets.Dataset`. As Arrow, images stay encoded until their row is drawn."""
     for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
-        yield from batch.to_pylist()
+        try:
+            yield from _rows(batch)
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise UserError(f"A value in the dataset cannot be read: {one_line(error)}.") from error
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    restore = _fields_restorer(batch.schema)
+    return list(map(restore, batch.to_pylist())) if restore else batch.to_pylist()
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any] | None:
+    """What turns Arrow's Python value of this type into the value that was written, if they differ."""
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", "") == "arrow.json":  # How `datasets` stores a field of mixed types.
+        return json.loads
+    if types.is_float32(kind):  # An answer of 0.1 is not 0.10000000149011612.
+        return lambda value: float(str(np.float32(value)))
+    if types.is_struct(kind):
+        return _fields_restorer(kind)
+    if types.is_map(kind):
+        return dict
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and not types.is_floating(kind.value_type) and (inner := _restorer(kind.value_type)):
+        return lambda values: [None if one is None else inner(one) for one in values]
+    return None
+
+
+def _fields_restorer(fields: Any) -> Callable[[Any], Any] | None:
+    inner = {field.name: restore for field in fields if (restore := _restorer(field.type))}
+    if not inner:
+        return None
+    return lambda row: row | {name: restore(row[name]) for name, restore in inner.items() if row[name] is not None}
