@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import TextIO
 
 from vla_rl import __version__
 from vla_rl.config import reference
@@ -34,6 +35,10 @@ WITHOUT_TORCH = ("report", "check-data")
 """These need no ranks or device, and torch takes longer to import than most files take to read."""
 
 
+class _ReaderGone(Exception):
+    """As in `vla-rl predict ... | head`."""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 0, 2 after a user's mistake, or 128 + a signal that stopped it."""
     command, *settings = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -42,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command == "--version":
             print(__version__)
         elif {command, *settings} & {"--help", "-h"}:
-            print(_help([setting for setting in settings if "=" in setting]))
+            _print(_help([setting for setting in settings if "=" in setting]), sys.stdout)
         elif command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
         elif command in WITHOUT_TORCH:
@@ -56,6 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except _ReaderGone:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more at exit.
+        return 128 + signal.SIGPIPE
     return 0
 
 
@@ -105,7 +113,14 @@ def _print_results(command: str, is_main: bool, *arguments: object) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         for result in importlib.import_module(f"vla_rl.commands.{command.replace('-', '_')}").run(*arguments):
             if is_main:
-                print(to_json(result), file=results, flush=True)
+                _print(to_json(result), results)
+
+
+def _print(text: str, file: TextIO) -> None:
+    try:
+        print(text, file=file, flush=True)
+    except BrokenPipeError as error:
+        raise _ReaderGone from error
 
 
 def _abandon(code: int) -> None:

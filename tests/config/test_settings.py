@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -178,3 +179,16 @@ def test_an_adapter_has_the_settings_that_are_checked_for_it(name):
 def test_the_settings_page_is_current():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert page.endswith(reference.markdown()), "run `make docs`"
+
+
+def test_an_empty_text_setting_is_empty():
+    assert load_config(["config=gsm8k", "data.template="]).data.template == ""
+
+
+def test_a_reader_that_has_gone_gets_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    code = "import sys; from vla_rl.cli import main; sys.exit(main(['--help']))"
+    done = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -111,7 +111,7 @@ def test_the_reader_needs_neither_torch_nor_lerobot():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("share", "count"), [(0, 0), (0.001, 1), (0.1, 2), (0.5, 10), (1, 19)])
+@pytest.mark.parametrize(("share", "count"), [(0, 0), (0.001, 1), (0.1, 2), (0.5, 10), (0.999, 19), (3, 3)])
 def test_whole_episodes_are_held_out(twenty, share, count):
     data = read(twenty, holdout=share)
     training, held_out = episodes_of(data.training()), episodes_of(data.held_out())

@@ -102,7 +102,7 @@ def test_the_fingerprint_follows_data_weights_and_settings_and_not_the_place(tmp
         ("[{weight: 2}]", "needs data.path"),
         ("[{path: arm}, {path: legs, wieght: 2}]", r"source 2 \(.*legs\): .*Did you mean 'weight'"),
         ("[{path: legs, holdout: much}]", "source 1 .*data.holdout must be a number"),
-        ("[{path: legs, holdout: 2}]", "source 1 .*at most 1"),
+        ("[{path: legs, holdout: -2}]", "source 1 .*at least 0"),
         ("[{path: missing.jsonl}]", "no such file or folder"),
         ("[{path: captions.jsonl, cameras: []}]", "Unknown prompts setting 'cameras'"),
         ("[{path: legs, cameras: [top], label: mine}]", r"source 1 \(mine\): Unknown camera"),

@@ -214,7 +214,7 @@ def test_qwen_trains_on_a_video_file(tmp_path, model, mixed_rows):
 
 @pytest.mark.parametrize("task", [Largest, Count])
 def test_generated_tasks_hold_out_other_problems(task):
-    data = task(task.Config(**({"numbers": 2} if task is Largest else {"most": 1, "size": 28})))
+    data = task(task.Config(**({"numbers": 2} if task is Largest else {"most": 1, "image_size": 28})))
     training, held_out = (
         {(one.observation.text, *(image.tobytes() for image in one.observation.images)) for one in part[:1500]}
         for part in (data.training(), data.held_out())

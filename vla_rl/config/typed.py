@@ -47,7 +47,7 @@ def apply_layer(defaults: Config, layer: Layer) -> Config:
         if key == setting.key and setting.type in (str, str | None):
             if text is None and isinstance(value, list | dict):
                 raise UserError(f"{key} must be text, not {value!r}.")
-            value = text_of(layer, key)
+            value = "" if text == "" and setting.type is str else text_of(layer, key)
         elif setting.type in (list[str], list[str] | None) and not isinstance(value, list):
             unset: list[str] | None = [] if setting.type == list[str] else None
             value = unset if text_of(layer, key) is None else [text_of(layer, key)]

@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 
 from vla_rl.data_backends import columns, limits
+from vla_rl.data_backends.holdout import held_out_count
 from vla_rl.data_backends.rows import RowConfig
 from vla_rl.data_backends.summary import Summary
 from vla_rl.data_backends.tables import folder_of, is_csv, stream_rows
 from vla_rl.errors import UserError, unknown
 from vla_rl.objects import is_object
-from vla_rl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -125,16 +125,12 @@ def parts_of(config: RowConfig, fields: Sequence[str] = ()) -> list[Part]:
     return parts
 
 
-def check_split(parts: Sequence[Part], holdout: int, size: int, what: str, fault: Fault) -> None:
+def check_split(parts: Sequence[Part], holdout: float, size: int, what: str, fault: Fault) -> None:
     """Once the parts are read. `size` counts the `what` in the first."""
-    if holdout >= size > 0:
-        fault(f"data.holdout={holdout} leaves none of the {size} {what} to train on.")
+    if held_out_count(holdout, size) >= size > 0:
+        fault(f"data.holdout={holdout:.0f} leaves none of the {size} {what} to train on.")
     if len(parts) > 1 and parts[0].rows > parts[0].bad_rows and parts[0].fingerprint() == parts[1].fingerprint():
         fault("The held-out rows are the training rows. Check data.val_path and data.val_split.")
-
-
-def held_out_indices(size: int, count: int) -> set[int]:
-    return set(sorted(range(size), key=lambda index: derive_seed("holdout", index))[:count]) if count else set()
 
 
 def refusing(config: RowConfig) -> Callable[[str], NoReturn]:

@@ -10,8 +10,9 @@ from vla_rl.config.schema import setting
 from vla_rl.data_backends.base import DataBackend, LazyTasks
 from vla_rl.data_backends.columns import ANSWERS
 from vla_rl.data_backends.conversation import Conversation, reply_of, up_to
+from vla_rl.data_backends.holdout import held_out_count, held_out_of
 from vla_rl.data_backends.media import Inspector
-from vla_rl.data_backends.parts import Fault, check_split, evened, held_out_indices, mixed_columns, parts_of, refusing
+from vla_rl.data_backends.parts import Fault, check_split, evened, mixed_columns, parts_of, refusing
 from vla_rl.data_backends.rows import RowConfig, read_conversation
 from vla_rl.data_backends.summary import Summary
 from vla_rl.data_backends.template import fields_of
@@ -45,10 +46,10 @@ class PromptData(DataBackend):
         parts, self._refuse = parts_of(config, fields_of(config.template)), refusing(config)
         rows, *apart = [list(part.read(partial(_row, config), self._refuse)) for part in parts]
         check_split(parts, config.holdout, len(rows), "rows", self._refuse)
-        held = held_out_indices(len(rows), config.holdout)
+        held = held_out_of(range(len(rows)), config.holdout)
         self._training = [row for index, row in enumerate(rows) if index not in held]
         self._held_out = apart[0] if apart else [rows[index] for index in sorted(held)]
-        self._fingerprint = parts[0].fingerprint() + (f", {config.holdout} held out" if held else "")
+        self._fingerprint = parts[0].fingerprint() + (f", {len(held)} held out" if held else "")
         self._mixed = mixed_columns(parts)
         for some in [rows, *apart]:
             _answer_from_last_turns(some)
@@ -100,7 +101,7 @@ class PromptData(DataBackend):
         check_split(parts, config.holdout, parts[0].rows, "rows", fault)
         mixed = mixed_columns(parts)
         result, *apart = [part.report(summary, mixed) for part, summary in zip(parts, summaries, strict=True)]
-        return result | {"held_out": apart[0] if apart else {"rows": config.holdout}}
+        return result | {"held_out": apart[0] if apart else {"rows": held_out_count(config.holdout, parts[0].rows)}}
 
     @classmethod
     def survey_demonstrations(cls, config: PromptConfig, fault: Fault) -> None:

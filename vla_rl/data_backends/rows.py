@@ -11,6 +11,7 @@ from vla_rl.config.schema import DataConfig, setting
 from vla_rl.data_backends.columns import IMAGES, PROMPTS, VIDEOS, as_text, is_number, key_in, listed
 from vla_rl.data_backends.conversation import Conversation, parse_message
 from vla_rl.data_backends.dialects import standard_messages
+from vla_rl.data_backends.holdout import holdout_setting
 from vla_rl.data_backends.media import locate, looks_like_media
 from vla_rl.data_backends.template import FIELD, worded
 from vla_rl.errors import UserError
@@ -28,7 +29,7 @@ class RowConfig(DataConfig):
     subset: str | None = setting(None, "The Hub dataset's configuration, such as main.", free=True)
     val_path: str | None = setting(None, "Held-out rows, in the same forms as data.path.", free=True)
     val_split: str | None = setting(None, "The held-out split of a folder or Hub dataset.", free=True)
-    holdout: int = setting(0, "Hold this many rows of data.path out, the same for every seed.", low=0, free=True)
+    holdout: float = holdout_setting(0, "rows", free=True)
     columns: dict[str, str] = setting(
         {}, "Which of the file's columns is which, as in {prompt: Frage, answer: Antwort}."
     )

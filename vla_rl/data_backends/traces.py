@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from vla_rl.config.schema import setting
 from vla_rl.data_backends.base import DataBackend, LazyTasks
 from vla_rl.data_backends.conversation import reply_of, up_to
+from vla_rl.data_backends.holdout import held_out_count, held_out_of, holdout_setting
 from vla_rl.data_backends.media import Inspector
-from vla_rl.data_backends.parts import Fault, Part, check_split, held_out_indices, parts_of, refusing
+from vla_rl.data_backends.parts import Fault, Part, check_split, parts_of, refusing
 from vla_rl.data_backends.rows import RowConfig
 from vla_rl.data_backends.summary import Summary
 from vla_rl.data_backends.trace_rows import TraceRow, read_trace
@@ -24,7 +24,7 @@ MAX_NAMED = 20
 
 @dataclass
 class TraceConfig(RowConfig):
-    holdout: int = setting(0, "Hold this many groups of data.path out, the same for every seed.", low=0, free=True)
+    holdout: float = holdout_setting(0, "groups", free=True)
 
 
 class _Sieve:
@@ -76,8 +76,8 @@ class TraceData(DataBackend):
         parts, refuse = parts_of(config), refusing(config)
         (groups, self.skipped), *apart = [self._groups(part, refuse) for part in parts]
         check_split(parts, config.holdout, len(groups), "groups", refuse)
-        self._fingerprint = f"{parts[0].fingerprint()}, {config.holdout} held out"
-        held = held_out_indices(len(groups), config.holdout)
+        held = held_out_of(range(len(groups)), config.holdout)
+        self._fingerprint = f"{parts[0].fingerprint()}, {len(held)} held out"
         self._training = [group for index, group in enumerate(groups) if index not in held]
         self._held_out = apart[0][0] if apart else [groups[index] for index in sorted(held)]
 
@@ -103,7 +103,8 @@ class TraceData(DataBackend):
                 summary.add(row.name, messages[: min(row.turns)], replies, *row.media, columns)
             reports.append(part.report(summary, ()) | {"groups": sieve.groups, "skipped": sieve.skipped})
         check_split(parts, config.holdout, reports[0]["groups"], "groups", fault)
-        return reports[0] | {"held_out": reports[1] if len(parts) > 1 else {"groups": config.holdout}}
+        held = {"groups": held_out_count(config.holdout, reports[0]["groups"])}
+        return reports[0] | {"held_out": reports[1] if len(parts) > 1 else held}
 
     def _groups(self, part: Part, fault: Fault) -> tuple[list[list[TraceRow]], int]:
         """Those that can be learned from, and how many traces are left out."""

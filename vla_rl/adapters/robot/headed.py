@@ -150,8 +150,12 @@ class HeadedAdapter(HeadedSettings, RobotAdapter):
     # Text beside actions
 
     def encode(self, observation: Observation) -> Any:
-        is_text = self.vlm and observation.robot is None and observation.state is None
-        return self.vlm.encode(observation) if is_text else super().encode(observation)
+        is_text = observation.robot is None and observation.state is None
+        if is_text and not self.vlm and all(body.state.slots for body in self.bodies.values()):
+            raise UserError(
+                "the input has no state. Give one with state= or env.state. For text, adapter.model must be a VLM."
+            )
+        return self.vlm.encode(observation) if is_text and self.vlm else super().encode(observation)
 
     def sample(self, model: Any, prompts: Sequence[Any], sampling: Sampling) -> list[Decision]:
         decisions: dict[int, Decision] = {}

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from vla_rl.config.schema import DataConfig, setting
+from vla_rl.data_backends.holdout import held_out_of, holdout_setting
 from vla_rl.data_backends.lerobot.faults import Fault, refuse, spans
 from vla_rl.data_backends.lerobot.metadata import Metadata
 from vla_rl.errors import UserError
-from vla_rl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class LeRobotConfig(DataConfig):
     path: str | None = setting(None, "A LeRobot dataset, v2.0 to v3.0: its folder or its Hub id.", free=True)
     revision: str | None = setting(None, "A Hub dataset's branch, tag or commit.", free=True)
     episodes: list[int] = setting([], "The episodes to use, such as [0,1,5]. Empty: all.")
-    holdout: float = setting(0.1, "The share of the episodes to hold out, the same for every seed.", low=0, high=1)
+    holdout: float = holdout_setting(0.1, "episodes")
     val_episodes: list[int] = setting([], "The episodes to hold out, in place of data.holdout.")
     cameras: list[str] | None = setting(None, "In order, such as [top,wrist]; [] is none. Unset: all, as declared.")
     state: str | None = setting(None, "The state's column, or none. Unset: observation.state or state.")
@@ -39,11 +39,10 @@ def split(config: LeRobotConfig, present: Collection[int], fault: Fault = refuse
                 f"Choose among its {len(present)} episodes, from {min(present)} to {max(present)}."
             )
     chosen, held_out = {*(config.episodes or present)} & {*present}, {*config.val_episodes} & {*present}
-    if not held_out and config.holdout:
-        count = min(max(round(config.holdout * len(chosen)), 1), len(chosen) - 1)
-        held_out = set(sorted(chosen, key=lambda index: (derive_seed("holdout", index), index))[:count])
+    held_out = held_out or held_out_of(chosen, config.holdout)
     if chosen and chosen <= held_out:
-        fault("data.val_episodes leaves no episode to train on. Hold fewer out, or add to data.episodes.")
+        key = "val_episodes" if config.val_episodes else "holdout"
+        fault(f"data.{key} leaves no episode to train on. Hold fewer out, or add to data.episodes.")
     return chosen - held_out, held_out
 
 

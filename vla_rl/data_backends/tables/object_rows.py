@@ -15,7 +15,7 @@ from vla_rl.errors import UserError, describe, unknown
 
 def read_object(key: str, place: str, split: str) -> Iterator[tuple[str, Any]]:
     """As `read_json`. Rows are named by their index, which counts from 0."""
-    rows, label = objects.lookup(place), place.removeprefix(objects.PLACE)
+    rows, label = objects.lookup(place), objects.label_of(place)
     if isinstance(rows, Mapping) and any(_is(part, "datasets", "Dataset") for part in rows.values()):
         if split not in rows:
             raise unknown(f"split of {label}:", split, map(str, rows))
