@@ -14,6 +14,8 @@ MAX_KEY_LENGTH, MOST_LISTED = 200, 20
 _FOLDERS = re.compile(r"^((observations?|obs|images?|pixels|rgb|video)/)+")
 _ON_THE_ARM = re.compile("wrist|hand|gripper", re.IGNORECASE)
 _ON_THE_SCENE = re.compile("top|front|side|high|head|base|corner|scene|exterior|agentview|third", re.IGNORECASE)
+_DIRECTION = re.compile("top|front|side|left|right|back|rear|low")
+_NOT_A_PHOTO = re.compile("depth|mask|seg|point", re.IGNORECASE)
 
 
 class Keys:
@@ -74,7 +76,9 @@ def _stands_for(path: str, camera: str, cameras: Sequence[str], images: Sequence
     """Whether an image of another name can only be this camera. Position never counts: a swap would go unnoticed."""
     name, place = _name(path), _place(camera)
     if len(cameras) == len(images) == 1:
-        return {_place(name), place} != {"arm", "scene"}
+        theirs, mine = _directions(name), _directions(camera)
+        is_same_kind = bool(_NOT_A_PHOTO.search(name)) == bool(_NOT_A_PHOTO.search(camera))
+        return is_same_kind and (theirs <= mine or mine <= theirs) and {_place(name), place} != {"arm", "scene"}
     # LIBERO's names say only whether a camera is on the arm.
     on_the_arm = [one for one in cameras if _place(one) == "arm"]
     if name == "wrist_image":
@@ -85,6 +89,11 @@ def _stands_for(path: str, camera: str, cameras: Sequence[str], images: Sequence
 
 def _place(name: str) -> str | None:
     return "arm" if _ON_THE_ARM.search(name) else "scene" if _ON_THE_SCENE.search(name) else None
+
+
+def _directions(name: str) -> set[str]:
+    """ALOHA calls its top camera `cam_high`."""
+    return set(_DIRECTION.findall(name.lower().replace("high", "top")))
 
 
 def _could_be_an_image(value: Any) -> bool:
