@@ -81,6 +81,7 @@ def test_settings_map_the_rest(server_log):
     assert np.array_equal(seen.images, [B, A]) and seen.state.tolist() == [4, 3] and seen.text == "lift"
     assert "left from 'obs/b', right from 'obs/a'" in server_log()
     assert observe({"top": A, "state": [1, 2]}, ["top"], "serve.prompt=rest").text == "rest"
+    assert "has no 'prompt', so the instruction is 'rest'" in server_log()
     assert "no 'rgb', which serve.cameras.top names" in mistake({"top": A, **REST}, ["top"], "serve.cameras.top=rgb")
     assert "Did you mean 'top'" in mistake({}, ["top"], "serve.cameras.tops=rgb")
     assert "camera 'left'" in mistake({"left": A, "right": B, **REST}, ["left", "right"], "serve.cameras.right=left")

@@ -66,6 +66,7 @@ class Observer:
                 repr(own or PROMPTS[0]),
                 "Send the instruction, or set serve.prompt=TEXT. Leave TEXT empty if the policy learned without one.",
             )
+        self._tell_once("A message has no %r, so the instruction is %r.", own or PROMPTS[0], default or "")
         return default or ""
 
 
