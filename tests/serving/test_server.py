@@ -147,8 +147,10 @@ def test_the_key_is_checked_before_the_handshake_ends_and_never_told(monkeypatch
     assert "Refused" in server_log() and "sesame" not in server_log() and "Traceback" not in server_log()
 
 
-def test_an_empty_key_does_not_open_the_server(monkeypatch):
-    assert "serve.api_key must be printable ASCII, not empty" in refusal("serve", DOUBLING, "port=0", "serve.api_key=")
+def test_an_empty_key_does_not_open_the_server(monkeypatch, tmp_path):
+    (tmp_path / "serve.yaml").write_text("serve:\n  api_key: #sesame\n")
+    for empty in ("serve.api_key=", "serve={api_key: }", f"config={tmp_path}/serve.yaml"):
+        assert "serve.api_key must be printable ASCII, not empty" in refusal("serve", DOUBLING, "port=0", empty)
     assert "clé" not in refusal("serve", DOUBLING, "port=0", "serve.api_key=clé")
     monkeypatch.setenv(KEY_VARIABLE, "")
     assert f"{KEY_VARIABLE} must be" in refusal("serve", DOUBLING, "port=0")

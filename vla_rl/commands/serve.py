@@ -10,7 +10,7 @@ from vla_rl.adapters.base import ModelAdapter
 from vla_rl.adapters.robot.base import RobotAdapter
 from vla_rl.commands import assembly
 from vla_rl.config.commands import uses_of
-from vla_rl.config.layers import read_arguments
+from vla_rl.config.layers import find_config, read_arguments, read_yaml
 from vla_rl.config.schema import Config
 from vla_rl.errors import UserError
 from vla_rl.parallel.world import World
@@ -63,8 +63,9 @@ def _configure(arguments: Sequence[str], world: World) -> Config:
         if key in given:
             raise UserError(f"{key}= is for predict. Did you mean {own}?")
     # Other settings read nothing after the = as unset. An empty prompt is meant, and an empty key must be refused.
+    typed = (read_yaml(find_config(config.config)) if config.config else {}) | given
     for name in ("prompt", "api_key"):
-        if given.get(f"serve.{name}") == (None, ""):
+        if (value := typed.get(f"serve.{name}")) and value.parsed is None and value.text == "":
             setattr(config.serve, name, "")
     return config
 
