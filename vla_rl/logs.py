@@ -2,13 +2,12 @@
 
 import bisect
 import json
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from vla_rl.errors import UserError, one_line
-from vla_rl.plain import to_json
+from vla_rl.errors import UserError
 
 Row = dict[str, Any]
 
@@ -43,17 +42,25 @@ def rows_of_step(path: Path, step: int) -> list[Row]:
         return [first, *takewhile(lambda row: row["step"] == first["step"], rows)] if first else []
 
 
-def _parsed(lines: Iterable[bytes], path: Path) -> Iterator[Row]:
-    for line in filter(bytes.strip, lines):
+def _parsed(file: BinaryIO, path: Path) -> Iterator[Row]:
+    for line in filter(bytes.strip, file):
         try:
             row = json.loads(line)
         except ValueError as error:
-            if not line.endswith(b"\n"):
+            if not line.endswith((b"\n", b"\r")):
                 return  # A kill can leave half a line.
-            raise UserError(f"{path} has a line that is not JSON: {one_line(error)}. Remove that line.") from error
+            raise _bad_line(file, path, "is not JSON", line) from error
         if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
-            raise UserError(f"{path} has a line without a step number: {to_json(row)[:80]}. Remove that line.")
+            raise _bad_line(file, path, "is without a step number", line)
         yield row
+
+
+def _bad_line(file: BinaryIO, path: Path, fault: str, line: bytes) -> UserError:
+    """About the line that was just read. Reading may have begun anywhere, so the lines are counted now."""
+    end = file.tell()
+    file.seek(0)
+    number = next(number for number, reached in enumerate(accumulate(map(len, file)), 1) if reached >= end)
+    return UserError(f"Line {number} of {path} {fault}: {line[:60].decode(errors='replace')!r}. Mend or remove it.")
 
 
 def thumbnail_name(step: int, group: int, index: int) -> str:

@@ -172,6 +172,14 @@ def test_a_step_s_rows_are_found_wherever_they_lie(tmp_path):
     assert found == {0: rows[:2], 1: rows[:2], 2: rows[2:3], 3: rows[3:6], 5: rows[3:6], 9: rows[6:], 10: []}
 
 
+@pytest.mark.parametrize("log", ["metrics", "samples"])
+@pytest.mark.parametrize("damage", [b"\0" * 9 + b"\n", b'{"step": "3"}\n', b'{"step": 3}\r{"step": 4}\r'])
+def test_a_damaged_line_is_named_by_its_number(tmp_path, log, damage):
+    with (write_run(tmp_path, steps=2, samples=[sample(1), sample(2)]) / f"{log}.jsonl").open("ab") as file:
+        file.write(b"\n" + damage)
+    assert f"Line 4 of {tmp_path}/{log}.jsonl" in refusal("report", f"run={tmp_path}")
+
+
 def test_only_a_report_is_overwritten(tmp_path):
     run, notes = write_run(tmp_path / "run", steps=1), tmp_path / "notes.html"
     notes.write_text("<!doctype html>\nmine")
@@ -194,7 +202,7 @@ def test_only_a_report_is_overwritten(tmp_path):
         (["run=run", "adapter=vlm"], "Unknown setting for report 'adapter'"),
         (["run=run", "output=run/config.yaml/a.html"], "Cannot write"),
         (["run=lone"], "a checkpoint outside its run"),
-        (["run=damaged"], "metrics.jsonl has a line that is not JSON"),
+        (["run=damaged"], "Line 1 of damaged/metrics.jsonl is not JSON"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, monkeypatch, arguments, message):
