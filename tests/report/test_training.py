@@ -107,6 +107,11 @@ def test_a_moved_run_whose_code_is_gone_is_reported_from_a_checkpoint(tmp_path):
     assert page.texts("h1") == ["moved"] and page.chart("Loss").texts("b") == [f"{rows(moved)[0]['loss']:.3g}"]
 
 
+@pytest.mark.parametrize(("precision", "bits"), [("auto", 32), ("bf16", 16)])
+def test_the_metrics_say_in_which_precision_a_step_was_computed(tmp_path, precision, bits):
+    assert rows(train(tmp_path, *DIGITS, f"precision={precision}", "steps=1"))[0]["precision_bits"] == bits
+
+
 def test_a_run_that_a_signal_stops_has_a_report(tmp_path):
     code, _, _ = in_process("train", *DIGITS, f"reward={__file__}:stopping", "steps=5", f"output={tmp_path}")
     assert code == 128 + signal.SIGTERM and read_page(tmp_path / "report.html").texts("dd")[0] == "1 of 5"

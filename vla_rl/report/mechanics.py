@@ -93,7 +93,9 @@ def stale_samples(run: Run) -> Sign | None:
 
 
 def _gaps(run: Run, stale: bool) -> Series:
-    gaps = run["logprob_gap"]
+    """Since the precision last changed: a run may be continued in another."""
+    gaps, bits = run["logprob_gap"], run["precision_bits"]
+    gaps = gaps[gaps.steps > bits.steps[bits.values != bits.values[-1:]].max(initial=-1)]
     return gaps[(run["age/max"].at(gaps.steps) > 0) == stale]
 
 
@@ -107,10 +109,8 @@ def _growth(gaps: Series) -> str:
 
 
 def _precision(run: Run) -> str:
-    """`auto` is bf16 on a GPU, which shows in the metrics."""
-    on_gpu = run.settings.get("device") == "cuda" or bool(run["gpu_utilisation"])
-    precision = run.settings.get("precision", "auto")
-    return "bf16" if precision == "bf16" or (precision == "auto" and on_gpu) else "fp32"
+    """The settings may only say `auto`."""
+    return "bf16" if run["precision_bits"][-1:].mean == 16 else "fp32"
 
 
 def _number(run: Run, key: str, default: float) -> float:

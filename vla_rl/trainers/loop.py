@@ -107,6 +107,7 @@ class Trainer:
         metrics: dict[str, Any] = {"step": self.step} | dict.fromkeys(ALWAYS_LOGGED) | Tally.merge(tallies)
         metrics["tokens_per_second"] = metrics["tokens"] / metrics["time/step"]
         metrics |= flop_rates(self.config, self.learner.policy, metrics.pop("flops"), metrics["time/step"])
+        metrics["precision_bits"] = 8 * self.learner.policy.adapter.dtype.itemsize
         rates = self.learner.optimizer.rates(self.step)
         metrics["lr"] = next(iter(rates.values()))
         metrics |= {f"lr/{name}": rate for name, rate in rates.items() if len(rates) > 1}
