@@ -13,6 +13,8 @@ Row = dict[str, Any]
 
 THUMBNAILS = "samples"
 """The folder, in a run, with the images of logged samples."""
+SCORES = "validation/scores.jsonl"
+"""What `validate` has printed about a run, in the order in which it was run. `scored_with` has its settings."""
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -231,6 +231,8 @@ def test_the_demo_leaves_its_runs_and_a_gif_and_continues(tmp_path):
     short = [f"output={tmp_path}", "record.episodes=4", "sft.steps=3", "rollout.groups=2", "validation.count=5"]
     *_, result = command("demo", *short, "steps=1")
     assert {"before", "after"} <= set(result) and Image.open(result["gif"]).n_frames > 1
+    kept = rows(tmp_path / "grpo", "validation/scores")
+    assert [(row["step"], row["success"]) for row in kept] == [(0, result["before"]), (1, result["after"])]
     assert (
         command("validate", f"run={tmp_path}/sft", "env=tabletop", "validation.count=5")[0]["success"]
         == result["before"]

@@ -84,6 +84,7 @@ def test_all_text_is_escaped_and_the_page_loads_and_runs_nothing(tmp_path):
     name = HOSTILE.replace("/", "")
     run = write_run(tmp_path / name, metrics, {HOSTILE: HOSTILE}, steps=2, samples=samples)
     save_image(run / "validation/step-2" / f"{name}.gif")
+    write_rows(run / "validation/scores.jsonl", [{"step": 2, "scored_with": HOSTILE, "count": HOSTILE}])
     for runs in (run, json.dumps([str(run), str(write_run(tmp_path / "other", steps=2))])):
         page = page_of(runs)
         assert page.texts(".prompt") == [HOSTILE] and page.texts(".reply") == [HOSTILE] * 2

@@ -31,6 +31,11 @@ class Pictured(Digits):
         return tasks
 
 
+class Unsplit(Digits):
+    def held_out(self):
+        return []
+
+
 def stopping(completions):
     os.kill(os.getpid(), signal.SIGTERM)
     return [0.0] * len(completions)
@@ -95,6 +100,30 @@ def test_an_env_s_sample_has_its_start_and_verdict_and_validate_adds_the_videos(
     assert not read_page(run / "report.html").all("#episodes")
     command(*validating)
     assert [video.format for video in read_page(run / "report.html").all("#episodes")[0].images()] == ["GIF"] * 2
+
+
+def test_the_scores_of_validate_are_kept_with_what_they_were_of(tmp_path):
+    run = train(tmp_path / "run", *DIGITS, "steps=2", "save.every=1")
+    given = [(run, "validation.count=9", "validation.count=2"), (run,), (run / "checkpoints/step-1",), (run,)]
+    printed = [command("validate", f"run={place}", "trust_code=true", *more)[0] for place, *more in given]
+    few, last, first, _ = (
+        "reward {:.3g} ({:.3g} to {:.3g})".format(one["reward"], *one["reward_interval"]) for one in printed
+    )
+    assert [
+        row.texts("th") + row.texts("td") for row in read_page(run / "report.html").all(".scores")[0].all("tr")[1:]
+    ] == [
+        ["step 1", first, "5 held out", "the run's own"],
+        ["step 2", last, "5 held out", "the run's own"],
+        ["step 2", few, "2 held out", "validation.count=2"],
+    ]
+    command("validate", f"run={run}", "trust_code=true", f"data={__file__}:Unsplit")
+    assert read_page(run / "report.html").all(".scores")[0].texts("td")[-5] == "5 (the data has no held-out part)"
+
+
+def test_scores_that_cannot_be_kept_are_still_printed(tmp_path):
+    (train(tmp_path, *DIGITS, "steps=1") / "validation").touch()
+    code, out, err = in_process("validate", f"run={tmp_path}", "trust_code=true")
+    assert (code, json.loads(out)["count"]) == (0, 5) and "not kept in the run" in err
 
 
 def test_a_moved_run_whose_code_is_gone_is_reported_from_a_checkpoint(tmp_path):

@@ -52,6 +52,7 @@ def run(arguments: Sequence[str], world: World) -> Iterator[dict[str, Any]]:
     yield (before := stage(validate, demo.settings("validate", run=sft)))
     log.info("Held-out success after SFT: %.1f%%.", 100 * before["success"])
     stage(train, stages["grpo"])
+    validate.keep(grpo, 0, demo.settings("validate"), before)  # GRPO starts from those very weights.
     yield (after := stage(validate, demo.settings("validate", run=grpo)))
     log.info("Held-out success: %.1f%% after SFT, %.1f%% after GRPO.", 100 * before["success"], 100 * after["success"])
 

@@ -1,6 +1,8 @@
 """`validate`: score a run, or an untrained model, on held-out tasks."""
 
 import logging
+import re
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,13 +10,17 @@ from typing import Any
 
 from vla_rl.commands import assembly, report
 from vla_rl.config.schema import Config
-from vla_rl.errors import UserError
+from vla_rl.errors import UserError, one_line
+from vla_rl.logs import SCORES
 from vla_rl.parallel.world import World
+from vla_rl.plain import to_json
 from vla_rl.rollout.showing import show
 from vla_rl.rollout.validation import validate
 from vla_rl.trainers import checkpoints
 
 log = logging.getLogger(__name__)
+
+NOT_ABOUT_THE_SCORE = ("run", "trust_code", "validation.show")
 
 
 def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
@@ -24,7 +30,8 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
         collector = assembly.make_collector(config, adapter, data)
     with closing(collector):
         with world.together():
-            if not (tasks := data.held_out()):
+            tasks = data.held_out()
+            if not (is_held_out := bool(tasks)):
                 log.info("The data has no held-out part, so its own rows are scored, trained on or not.")
                 tasks = data.training()
             if not (collector.can_reward or tasks[0].demonstrations):
@@ -34,14 +41,30 @@ def run(arguments: Sequence[str], world: World) -> list[dict[str, Any]]:
                 assembly.refuse_output(arguments)
         policy = assembly.load_policy(config, adapter, world, robots)
         result = validate(config, policy, collector, tasks)
+        shown = {}
         if folder := _folder(config, arguments):
             try:
-                result |= show(config, policy, collector, tasks, data.trajectories(), folder)
+                shown = show(config, policy, collector, tasks, data.trajectories(), folder)
             except UserError as error:
                 log.warning("The scores stand, but there are no videos or plots: %s", error)
-            if result.keys() & {"videos", "plots"} and not _has_output(config, arguments):
-                report.refresh(folder.parent.parent)
-    return [result]
+            if world.is_main and not _has_output(config, arguments):
+                keep(folder.parents[1], int(folder.name.removeprefix("step-")), arguments, result, is_held_out)
+    return [result | shown]
+
+
+def keep(run: Path, step: int, arguments: Sequence[str], result: dict[str, Any], is_held_out: bool = True) -> None:
+    """Add scores to a run and its report, with the settings that were typed: these may have chosen other tasks."""
+    last_of_each = {argument.partition("=")[0]: argument for argument in arguments}
+    typed = shlex.join(argument for key, argument in last_of_each.items() if key not in NOT_ABOUT_THE_SCORE)
+    row, path = result | {"step": step, "scored_with": typed, "held_out": is_held_out}, run / SCORES
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(f"{to_json(row)}\n")
+    except OSError as error:
+        log.warning("The scores stand, but are not kept in the run: %s", one_line(error))
+    else:
+        report.refresh(run)
 
 
 def _has_output(config: Config, arguments: Sequence[str]) -> bool:
@@ -55,5 +78,5 @@ def _folder(config: Config, arguments: Sequence[str]) -> Path | None:
     if not config.run:
         return None
     checkpoint = checkpoints.find_checkpoint("run", config.run)
-    in_a_run = checkpoint.absolute().parent.name == "checkpoints"
+    in_a_run = checkpoint.absolute().parent.name == "checkpoints" and re.fullmatch(r"step-\d+", checkpoint.name)
     return checkpoints.run_of(checkpoint) / "validation" / checkpoint.name if in_a_run else None

@@ -14,7 +14,7 @@ import yaml
 
 from vla_rl.config.saved import CONFIG_FILE
 from vla_rl.errors import UserError, one_line
-from vla_rl.logs import read_rows
+from vla_rl.logs import SCORES, Row, read_rows
 from vla_rl.report.series import Series
 
 # The one in C takes a tenth of the time.
@@ -30,6 +30,8 @@ class Run:
     metrics: dict[str, Series]
     validation: dict[str, Series]
     """The ends of the interval of `name` are `name_interval:0` and `name_interval:1`."""
+    scores: list[Row]
+    """From the `validate` command."""
 
     def __getitem__(self, metric: str) -> Series:
         """Empty if it was never logged."""
@@ -55,7 +57,9 @@ def read_runs(places: Sequence[str | Path]) -> list[Run]:
                 name,
                 folder,
                 _settings(folder),
-                *(_columns(folder / f"{log}.jsonl") for log in ("metrics", "validation")),
+                _columns(folder / "metrics.jsonl"),
+                _columns(folder / "validation.jsonl"),
+                list(read_rows(folder / SCORES)),
             )
             for name, folder in zip(_names(folders), folders, strict=True)
         ]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vla_rl.logs import Row
 from vla_rl.report.runs import Run
 from vla_rl.report.series import figure
 
@@ -47,6 +48,30 @@ def glance(run: Run) -> list[tuple[str, str]]:
 
 def _ends(first: float, last: float, count: int) -> str:
     return f"{figure(first)} → {figure(last)}" if count > 1 else figure(last)
+
+
+def scores(run: Run) -> list[tuple[int, str, str, str]]:
+    """What `validate` printed: the step, the score, on how many, and with which settings. The newest of a repeat."""
+    newest = {(str(row.get("scored_with", "")), row["step"]): row for row in run.scores}
+    return [
+        (
+            step,
+            _score(row),
+            f"{row.get('count')} {'held out' if row.get('held_out') else '(the data has no held-out part)'}",
+            typed or "the run's own",
+        )
+        for (typed, step), row in sorted(newest.items())
+    ]
+
+
+def _score(row: Row) -> str:
+    for name in ("success", "reward", "loss"):
+        if isinstance(value := row.get(name), int | float):
+            match row.get(f"{name}_interval"):
+                case [float(low), float(high)]:
+                    return f"{name} {figure(value)} ({figure(low)} to {figure(high)})"
+            return f"{name} {figure(value)}"
+    return "none"
 
 
 def duration(seconds: float) -> str:
