@@ -94,7 +94,22 @@ def test_a_healthy_run_gets_no_finding(tmp_path, metrics, settings):
 @pytest.mark.parametrize("steps", [3, 12, 40, 300])
 def test_noise_is_not_taken_for_a_fall(tmp_path, steps):
     found = [titles(tmp_path, {"reward": 0.5}, steps=steps, noise=0.15, seed=seed) for seed in range(10)]
-    assert found == [[]] * 10
+    assert found == [["No clear progress"] * (steps >= 10)] * 10
+
+
+@pytest.mark.parametrize(
+    ("metrics", "settings", "validation", "is_noted"),
+    [
+        ({"reward": 0.3}, {}, [], True),
+        (NO_REWARD | {"loss": ramp(3, 2.9)}, SFT, [], True),
+        ({"reward": 0.3}, {}, scores(0.3, 0.32), True),
+        ({"reward": 0.3}, {}, scores(0.3, 0.5), False),
+        ({"reward": 0.9}, {}, [], False),
+    ],
+)
+def test_a_run_that_has_learned_nothing_is_not_called_well(tmp_path, metrics, settings, validation, is_noted):
+    found = findings(tmp_path, metrics, settings, validation=validation)
+    assert [(one.kind, one.level) for one in found] == [("no_progress", "note")] * is_noted
 
 
 def test_a_fall_is_seen_through_noise(tmp_path):

@@ -35,6 +35,8 @@ class Finding(NamedTuple):
 
 
 def examine(run: Run) -> list[Finding]:
-    """Warnings first."""
+    """Warnings first. That nothing was learned is said only where no warning explains it."""
     found = [Finding(run.name, check.__name__, *sign) for check in CHECKS if (sign := check(run))]
+    if all(finding.level != "warning" for finding in found) and (sign := learning.no_progress(run)):
+        found.insert(0, Finding(run.name, "no_progress", *sign))
     return sorted(found, key=lambda finding: finding.level != "warning")

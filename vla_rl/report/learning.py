@@ -121,6 +121,22 @@ def overfitting(run: Run) -> Sign | None:
     )
 
 
+def no_progress(run: Run) -> Sign | None:
+    """Only a note: a slow rise can hide in the noise."""
+    is_sft = run.settings.get("trainer.name") == "sft"
+    name = "loss" if is_sft else "reward"
+    series, (_, low, high) = run[name], run.held_out("reward")
+    gains = Series(series.steps, -series.values) if is_sft else series
+    if len(series) < 10 or gains.rose or (len(low) and low[-1] > high[0]) or (not is_sft and _is_solved(run)):
+        return None
+    return Sign(
+        "No clear progress",
+        f"The {name} went {_change(series.early, series.late)}, which is within its noise or under a tenth.",
+        "Train for longer or raise optim.lr. validation.every measures progress on fixed tasks, with less noise.",
+        "note",
+    )
+
+
 def _score(run: Run) -> float:
     """The late share of the full score, or NaN if the rewards' scale is unknown.
 
