@@ -40,10 +40,10 @@ def scores(*values, half=0.03):
         ("Most replies cut off", {"truncated_share": ramp(0.1, 0.9)}, {}),
         ("Most replies cut off", {"truncated_share": 1, "reward": 0.1}, {}),
         ("Large logprob_gap", {"logprob_gap": 0.3}, {}),
-        ("Large logprob_gap", {"logprob_gap": 3}, {"precision": "bf16"}),
+        ("Large logprob_gap", {"logprob_gap": 3, "precision_bits": 16}, {}),
         ("Large logprob_gap", {"logprob_gap": 0.3, "age/max": 0}, {}),
         ("Growing logprob_gap", {"logprob_gap": ramp(1e-6, 1e-5, 8e-3)}, {}),
-        ("Growing logprob_gap", {"logprob_gap": ramp(0.05, 0.1, 1.5)}, {"precision": "bf16"}),
+        ("Growing logprob_gap", {"logprob_gap": ramp(0.05, 0.1, 1.5), "precision_bits": 16}, {}),
         ("Growing logprob_gap of stale samples", {"logprob_gap": ramp(0.2, 0.3, 9), "age/max": 1}, {}),
         ("Falling reward", {"reward": ramp(0.6, 0.3)}, {}),
         ("Falling reward", {"reward": ramp(0.2, 0.9, 0.3)}, {}),
@@ -72,8 +72,12 @@ def test_each_illness_is_named_alone(tmp_path, title, metrics, settings):
         pytest.param(SOLVED | {"reward": ramp(1, 3, 3, 3)}, {"reward": {"a": 1, "b": 2}}, id="solved, with weights"),
         pytest.param(SOLVED, {"reward": {"number": 1, "length": 1}}, id="solved, with a penalty"),
         pytest.param({"flat_share": ramp(1, 1, 0.2, 1, 1), "reward": ramp(0, 0, 0.5, 1, 1)}, {}, id="solved late"),
-        pytest.param({"logprob_gap": 0.4}, {"precision": "bf16"}, id="bf16"),
-        pytest.param({"logprob_gap": 0.4, "gpu_utilisation": 0.9}, {"precision": "auto"}, id="bf16 by default"),
+        pytest.param({"logprob_gap": 0.4, "precision_bits": 16}, {}, id="bf16"),
+        pytest.param(
+            {"logprob_gap": lambda at: 0.8 * (at > 0.5), "precision_bits": lambda at: 16 if at > 0.5 else 32},
+            {},
+            id="continued in bf16",
+        ),
         pytest.param({"logprob_gap": ramp(0.01, 0.9), "age/max": 1}, {}, id="stale samples"),
         pytest.param({"logprob_gap": ramp(0, 0, 1e-5)}, {}, id="a tiny gap that grows"),
         pytest.param({"truncated_share": 1}, {}, id="replies of one length, which learn"),
@@ -90,7 +94,22 @@ def test_a_healthy_run_gets_no_finding(tmp_path, metrics, settings):
 @pytest.mark.parametrize("steps", [3, 12, 40, 300])
 def test_noise_is_not_taken_for_a_fall(tmp_path, steps):
     found = [titles(tmp_path, {"reward": 0.5}, steps=steps, noise=0.15, seed=seed) for seed in range(10)]
-    assert found == [[]] * 10
+    assert found == [["No clear progress"] * (steps >= 10)] * 10
+
+
+@pytest.mark.parametrize(
+    ("metrics", "settings", "validation", "is_noted"),
+    [
+        ({"reward": 0.3}, {}, [], True),
+        (NO_REWARD | {"loss": ramp(3, 2.9)}, SFT, [], True),
+        ({"reward": 0.3}, {}, scores(0.3, 0.32), True),
+        ({"reward": 0.3}, {}, scores(0.3, 0.5), False),
+        ({"reward": 0.9}, {}, [], False),
+    ],
+)
+def test_a_run_that_has_learned_nothing_is_not_called_well(tmp_path, metrics, settings, validation, is_noted):
+    found = findings(tmp_path, metrics, settings, validation=validation)
+    assert [(one.kind, one.level) for one in found] == [("no_progress", "note")] * is_noted
 
 
 def test_a_fall_is_seen_through_noise(tmp_path):

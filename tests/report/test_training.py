@@ -31,6 +31,11 @@ class Pictured(Digits):
         return tasks
 
 
+class Unsplit(Digits):
+    def held_out(self):
+        return []
+
+
 def stopping(completions):
     os.kill(os.getpid(), signal.SIGTERM)
     return [0.0] * len(completions)
@@ -97,6 +102,30 @@ def test_an_env_s_sample_has_its_start_and_verdict_and_validate_adds_the_videos(
     assert [video.format for video in read_page(run / "report.html").all("#episodes")[0].images()] == ["GIF"] * 2
 
 
+def test_the_scores_of_validate_are_kept_with_what_they_were_of(tmp_path):
+    run = train(tmp_path / "run", *DIGITS, "steps=2", "save.every=1")
+    given = [(run, "validation.count=9", "validation.count=2"), (run,), (run / "checkpoints/step-1",), (run,)]
+    printed = [command("validate", f"run={place}", "trust_code=true", *more)[0] for place, *more in given]
+    few, last, first, _ = (
+        "reward {:.3g} ({:.3g} to {:.3g})".format(one["reward"], *one["reward_interval"]) for one in printed
+    )
+    assert [
+        row.texts("th") + row.texts("td") for row in read_page(run / "report.html").all(".scores")[0].all("tr")[1:]
+    ] == [
+        ["step 1", first, "5 held out", "the run's own"],
+        ["step 2", last, "5 held out", "the run's own"],
+        ["step 2", few, "2 held out", "validation.count=2"],
+    ]
+    command("validate", f"run={run}", "trust_code=true", f"data={__file__}:Unsplit")
+    assert read_page(run / "report.html").all(".scores")[0].texts("td")[-5] == "5 (the data has no held-out part)"
+
+
+def test_scores_that_cannot_be_kept_are_still_printed(tmp_path):
+    (train(tmp_path, *DIGITS, "steps=1") / "validation").touch()
+    code, out, err = in_process("validate", f"run={tmp_path}", "trust_code=true")
+    assert (code, json.loads(out)["count"]) == (0, 5) and "not kept in the run" in err
+
+
 def test_a_moved_run_whose_code_is_gone_is_reported_from_a_checkpoint(tmp_path):
     code = shutil.copy(TOYS, tmp_path / "own.py")
     run = train(tmp_path / "run", *DIGITS, f"adapter={code}:Unmask", "trainer=sft", "steps=1")
@@ -105,6 +134,11 @@ def test_a_moved_run_whose_code_is_gone_is_reported_from_a_checkpoint(tmp_path):
     page_of(moved / "checkpoints/step-1")
     page = read_page(moved / "report.html")
     assert page.texts("h1") == ["moved"] and page.chart("Loss").texts("b") == [f"{rows(moved)[0]['loss']:.3g}"]
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("auto", 32), ("bf16", 16)])
+def test_the_metrics_say_in_which_precision_a_step_was_computed(tmp_path, precision, bits):
+    assert rows(train(tmp_path, *DIGITS, f"precision={precision}", "steps=1"))[0]["precision_bits"] == bits
 
 
 def test_a_run_that_a_signal_stops_has_a_report(tmp_path):
