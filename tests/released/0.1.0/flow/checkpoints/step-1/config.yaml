@@ -29,7 +29,7 @@ env:
   timeout: 60.0
   tasks:
   - reach
-  size: 48
+  image_size: 48
   expert_error: 0.0
   mislead: none
 trainer:

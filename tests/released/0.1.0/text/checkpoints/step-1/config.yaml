@@ -4,7 +4,7 @@ adapter:
   processor: {}
   trust_remote_code: false
   chat_template: true
-  template: {}
+  chat_template_kwargs: {}
   max_prompt_tokens: null
   packing: true
   attention: auto
@@ -16,7 +16,7 @@ data:
   subset: null
   val_path: null
   val_split: null
-  holdout: 0
+  holdout: 0.0
   columns: {}
   reward_columns: []
   fetch_urls: false
