@@ -218,7 +218,7 @@ def test_what_does_not_fit_the_policy_is_refused_before_training(tmp_path, rail_
     ]:
         assert words in refusal("train", f"init={run}", *settings, f"output={tmp_path}/grpo")
         assert not (tmp_path / "grpo" / "metrics.jsonl").exists()
-    assert "3 state dimensions, but the input has 0" in refusal("predict", f"run={run}", "prompt=go")
+    assert "the input has no state" in refusal("predict", f"run={run}", "prompt=go")
     assert "fitted on a dataset" in refusal("validate", *HEADS["fast"], *RAIL)
     assert "no robot or action statistics" in refusal("predict", "adapter=flow", "prompt=go")
     (run / "model" / "robot.json").write_text('{"format_version": 1, "adapter": "action_tokens"}')

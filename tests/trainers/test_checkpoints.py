@@ -87,7 +87,7 @@ def test_a_finished_run_is_left_as_it_is(tmp_path):
     before = contents(train(tmp_path, *DIGITS, "steps=2"))
     assert contents(train(tmp_path, *DIGITS, "steps=2")) == before
     assert "steps=1" in refusal("train", *DIGITS, "steps=1", f"output={tmp_path}")
-    assert contents(train(tmp_path, f"config={tmp_path}/config.yaml")) == before
+    assert contents(train(tmp_path, f"config={tmp_path}/config.yaml", "trust_code=true")) == before
 
 
 def test_a_finished_model_whose_checkpoints_were_deleted_is_not_overwritten(tmp_path):
