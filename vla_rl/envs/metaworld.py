@@ -19,6 +19,8 @@ from vla_rl.errors import UserError, unknown
 from vla_rl.records import Action, Observation
 
 LONGEST_EPISODE = 500
+ORIENTED = ("assembly", "box-close", "disassemble", "hammer", "stick-pull", "stick-push")
+"""The tasks whose own scoring reads an object's orientation."""
 
 
 @dataclass
@@ -118,6 +120,9 @@ class _Simulator:
         env._freeze_rand_vec = env._partially_observable = False
         del env.sawyer_observation_space
         env.touching_object = functools.partial(_touches, env, env.touching_object)
+        if task not in ORIENTED:
+            # Orientations take a sixth of a step, and neither the state nor the experts use them.
+            env._get_quat_objects = functools.cache(env._get_quat_objects)
         self._now: _Moment | None = None
         self._renderers: dict[int, Any] = {}
         self._new = self._save()
