@@ -22,7 +22,14 @@ from vla_rl.trainers.objectives import GRPO, advantages
 EPISODES = [[[1], [2], [3, 4], [30]], [[7], [1, 1, 2], [5]]]
 REWARDS = [[1.0, 0.0, 0.25, None], [-1.0, 2.0, 0.5]]
 UNITS = 56
-VARIANTS = [[f"loss={name}"] for name in PRESETS] + [["loss.ratio=decision"], ["loss=dapo", "loss.entropy=0.3"]]
+REDUCTIONS = ("sample", "unit", "fixed")
+VARIANTS = [
+    *([f"loss={name}"] for name in PRESETS),
+    *(["loss.ratio=decision", f"loss.reduction={name}"] for name in REDUCTIONS),
+    ["loss=rloo", "loss.reduction=unit"],
+    ["loss=cispo", "loss.ratio=decision"],
+    ["loss=dapo", "loss.entropy=0.3"],
+]
 
 
 def noise(seed, scale=1.0):
@@ -100,7 +107,7 @@ def pooled(values, episode, ratio):
 
 def formula(settings, logprobs, stale=False):
     config = load_config([f"adapter={TOYS}:Unmask", "loss.weight_cap=1.1", *settings]).loss
-    logprobs, per_sample = logprobs.clone().requires_grad_(), []
+    logprobs, terms, penalties = logprobs.clone().requires_grad_(), [], []
     for group in make_groups():
         spans = [torch.cat([one.data for one in episode.decisions]) for episode in group.episodes]
         rewards = torch.tensor([math.nan if one.reward is None else one.reward for one in group.episodes])
@@ -123,16 +130,23 @@ def formula(settings, logprobs, stale=False):
                 )
             if stale and span[0] > 0:
                 losses = losses * pooled(LAG[span], episode, config.ratio).exp().clamp(max=2)
-            if not config.kl_in_reward:
-                d = REFERENCE[span] - logprobs[span]
-                losses = losses + config.kl * change.exp() * (d.exp() - d - 1)
-            per_sample.append(losses)
-    loss = {
-        "sample": sum(losses.mean() for losses in per_sample) / 7,
-        "unit": torch.cat(per_sample).sum() / UNITS,
-        "fixed": torch.cat(per_sample).sum() / (7 * 32),
-    }[config.reduction] - config.entropy * logprobs.sin().mean()
+            if config.clip == "ratio" and config.ratio in ("decision", "sample_sum"):
+                lengths = [one.units for one in episode.decisions] if config.ratio == "decision" else len(span)
+                losses = torch.stack([part[0] for part in losses.split(lengths)])
+            d = REFERENCE[span] - logprobs[span]
+            terms.append(losses)
+            penalties.append((not config.kl_in_reward) * config.kl * change.exp() * (d.exp() - d - 1))
+    loss = reduced(terms, config.reduction) + reduced(penalties, config.reduction)
+    loss = loss - config.entropy * logprobs.sin().mean()
     return loss.item(), torch.autograd.grad(loss, logprobs)[0]
+
+
+def reduced(per_sample, reduction):
+    return {
+        "sample": sum(losses.mean() for losses in per_sample) / 7,
+        "unit": torch.cat(per_sample).mean(),
+        "fixed": torch.cat(per_sample).sum() / (7 * 32),
+    }[reduction]
 
 
 def check_variant(settings, world, stale=False):
@@ -156,6 +170,20 @@ def test_loss_and_gradient_follow_the_formula_however_the_work_is_cut(settings):
 @pytest.mark.parametrize("settings", VARIANTS, ids=" ".join)
 def test_stale_samples_get_a_truncated_weight_on_the_policy_term_alone(settings):
     check_variant(settings, World(), stale=True)
+
+
+@pytest.mark.parametrize("clip", ["ratio", "weight"])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("ratio", ["unit", "decision", "sample_mean", "sample_sum"])
+def test_a_unit_weighs_no_more_for_lying_in_a_long_decision_or_sample(ratio, reduction, clip):
+    settings = [f"loss.ratio={ratio}", f"loss.reduction={reduction}", f"loss.clip={clip}", "loss.advantage=centered"]
+    (gradient,), _, _ = trainer_gradients(settings, World(), [[1.0, 1.0, 1.0, -3.0], [1.0, 1.0, -2.0]])
+    episodes = gradient.split([sum(lengths) for group in EPISODES for lengths in group])
+    # Five episodes have an advantage of 1. Only the mean of each sample's mean may set them apart.
+    winners = [episodes[number] for number in (0, 1, 2, 4, 5)]
+    for weights in winners if reduction == "sample" else [torch.cat(winners)]:
+        assert weights[0] < 0
+        torch.testing.assert_close(weights, weights[:1].expand(len(weights)))
 
 
 def test_the_stale_weights_are_logged():

@@ -106,7 +106,7 @@ class Learner:
         passes.score(rows, into=units.old)
 
     def _totals(self, units: Units, rows: Sequence[int]) -> Totals:
-        mine = len({units.sample_of[row] for row in rows}), sum(units.decisions[row].units for row in rows)
+        mine = len({units.sample_of[row] for row in rows}), len(rows), sum(units.decisions[row].units for row in rows)
         return Totals(*map(sum, zip(*self.world.gather(mine), strict=True)))
 
     def _step(self, loss: float, step: int, tally: Tally) -> None:

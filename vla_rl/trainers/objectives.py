@@ -65,6 +65,7 @@ class GRPO(Objective):
         -w min(r A, clip(r, 1 - low, 1 + high) A)  +  beta r (exp(d) - d - 1)
 
     The weight w is min(exp(l_old - l_sampler), cap) for a sample from older weights, and otherwise 1.
+    Where r covers a sum of log-probs, the first term counts once for that sum, not once for each of its units.
     The advantage A, what r covers, the clip and the reduction are independent settings. Presets name some choices.
     """
 
@@ -100,6 +101,8 @@ class GRPO(Objective):
             bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
             losses = -torch.minimum(ratio * advantage, bounded * advantage)
             clipped = bounded * advantage < ratio * advantage
+            if config.ratio in ("decision", "sample_sum"):
+                losses = losses * self._once_per_segment(units, index, totals)
         if units.drawn is not None:
             losses = losses * self._stale_weight(units, index).clamp(max=config.stale_cap)
         if units.reference is not None and not config.kl_in_reward:
@@ -127,6 +130,19 @@ class GRPO(Objective):
             return logprobs - units.old[index]
         total, length = self._over_segments(units.current - units.old, units, index)
         return total + length * (logprobs - logprobs.detach())
+
+    def _once_per_segment(self, units: Units, index: Tensor, totals: Totals) -> Tensor:
+        """The factors that turn the reduction over units into the same one over segments.
+
+        Each unit carries its whole segment's loss, so without them a segment would weigh as much as it is long.
+        """
+        by_decision, sample_length = self.config.ratio == "decision", torch.bincount(units.sample)[units.sample[index]]
+        length = torch.bincount(units.decision)[units.decision[index]] if by_decision else sample_length
+        if self.config.reduction == "sample":
+            return sample_length / (length * (units.turns[index] if by_decision else 1))
+        if self.config.reduction == "unit":
+            return totals.units / (length * (totals.decisions if by_decision else totals.samples))
+        return 1 / length
 
     def _stale_weight(self, units: Units, index: Tensor) -> Tensor:
         """It covers what the ratio covers, so that their product is the ratio to the sampler."""

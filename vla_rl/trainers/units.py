@@ -13,6 +13,7 @@ class Totals(NamedTuple):
     """What one update covers, over all ranks and passes."""
 
     samples: int
+    decisions: int
     units: int
 
 
@@ -31,6 +32,8 @@ class Units:
         self._starts = [0, *sizes.cumsum(0).tolist()]
         self.decision = torch.arange(len(sizes)).repeat_interleave(sizes).to(device)
         self.sample = torch.tensor(self.sample_of, dtype=torch.long).repeat_interleave(sizes).to(device)
+        self.turns = torch.tensor([len(episode.decisions) for episode in self.episodes], device=device)[self.sample]
+        """How many decisions the unit's sample has."""
 
         self.old = torch.zeros(len(self.sample), device=device)
         """Log-probs under the policy before this step's updates, or under the one that drew a trace."""

@@ -132,7 +132,7 @@ class Trial:
         """Of the sum of reward x log-prob over all ranks' units: whole, for each trained weight that has one."""
         units, passes = self._passes(groups, micro_batch)
         _Weighted().credit(units)
-        passes.backward(range(len(units.decisions)), _Weighted(), Totals(1, 1), old_known=False, moved=False)
+        passes.backward(range(len(units.decisions)), _Weighted(), Totals(1, 1, 1), old_known=False, moved=False)
         gradients = {name: weight.grad for name, weight in self.policy.trained().items() if weight.grad is not None}
         self.policy.model.zero_grad()
         return {name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in gradients.items()}
