@@ -4,10 +4,12 @@ import pytest
 
 from tests.support.robots import HEADS, SIMS, pool
 from tests.support.runs import refusal, rows, train
+from vla_rl.envs import gym
 from vla_rl.envs.seats import Call
 from vla_rl.errors import UserError
 
 KITCHEN = [f"env={SIMS}:Kitchen", "env.workers=0"]
+GREY = [f"env={SIMS}:Grey", "env.workers=0"]
 
 
 def episode(*settings, size=2):
@@ -39,6 +41,21 @@ def test_keys_can_be_mapped():
     assert (outcome.taken, outcome.reward, outcome.success) == (5, 1.25, True)
 
 
+def test_an_array_that_may_be_a_picture_or_a_state_is_either_when_named():
+    seen, _ = episode(*GREY, "env.cameras=[pixels]")
+    assert (seen.state, seen.images[0].size, seen.images[0].getpixel((0, 0))) == (None, (6, 8), (9, 9, 9))
+    seen, _ = episode(*GREY, "env.state=[pixels]")
+    assert (seen.state.tolist(), seen.images) == ([9] * 48, [])
+
+
+@pytest.mark.parametrize(("mapping", "warnings"), [([], 1), (["env.cameras=[]", "env.state=[agent_pos]"], 0)])
+def test_an_array_that_no_default_takes_is_named_once(caplog, mapping, warnings):
+    gym._warn_once.cache_clear()
+    seen, _ = episode(*GREY, "env.options.state=true", *mapping)
+    assert (seen.state.tolist(), seen.images) == ([1, 1], [])
+    assert caplog.text.count("'pixels' [8, 6]") == warnings
+
+
 @pytest.mark.parametrize(("steps", "success"), [(2, False), (5, True)])
 def test_a_flag_that_comes_only_with_success_is_a_failure_without_it(steps, success):
     _, outcome = episode(*KITCHEN, "env.options.terse=true", "env.success=is_success", f"env.max_steps={steps}")
@@ -54,6 +71,7 @@ def test_a_flag_that_comes_only_with_success_is_a_failure_without_it(steps, succ
         ([*KITCHEN, "env.success=won"], "'won'.*is_success"),
         ([*KITCHEN, "env.options.flag=lifted", "env.success=liftd", "env.max_steps=2"], "Did you mean 'lifted'"),
         ([*KITCHEN, "env.options.terse=true"], "at some steps only. Set env.success=is_success"),
+        (GREY, r"'pixels' \[8, 6\].*env.cameras or env.state.*would see nothing"),
         (["env=CartPole-v1", "env.workers=0"], "Discrete.*needs a Box"),
         (["env=Nowhere-v0", "env.workers=0"], "env=package:Nowhere-v0"),
     ],

@@ -71,6 +71,22 @@ class Rail(Env):
         return np.resize(150 - 40 * self.place[:2], self.config.actions)
 
 
+class Grey(gymnasium.Env):
+    """A camera with no axis for channels, alone or beside a state."""
+
+    metadata: ClassVar = {"render_modes": []}
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, state=False):
+        self.seen = {"pixels": np.full((8, 6), 9, np.uint8)} | ({"agent_pos": np.ones(2)} if state else {})
+
+    def reset(self, *, seed=None, options=None):
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, 0.0, True, False, {}
+
+
 class Kitchen(gymnasium.Env):
     """LeRobot's conventions. It succeeds at its third step, and would go on to its fifth."""
 

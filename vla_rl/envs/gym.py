@@ -106,6 +106,8 @@ class Gym(Env):
         if state is None:
             vectors = [key for key, value in arrays.items() if value.ndim <= 1 and value.dtype.kind in "biuf"]
             state = ["agent_pos"] if "agent_pos" in arrays else vectors
+        if config.cameras is None or config.state is None:
+            self._mention_leftovers(arrays, [*cameras, *state])
         if RENDERED in cameras:
             arrays[RENDERED] = np.asarray(self._env.render())
         for name, keys in (("cameras", cameras), ("state", state)):
@@ -117,6 +119,16 @@ class Gym(Env):
         images = [as_image(key, arrays[key]) for key in cameras]
         numbers = np.concatenate([arrays[key].ravel() for key in state]).astype(np.float32) if state else None
         return Observation.ask(self._instruction(), images, numbers)
+
+    def _mention_leftovers(self, arrays: Mapping[str, np.ndarray], used: list[str]) -> None:
+        """A table of numbers may be a greyscale picture or a stack of states, so no default takes it."""
+        left = [key for key, value in arrays.items() if value.ndim not in (0, 1, 3) and key not in used]
+        if left:
+            shapes = ", ".join(f"'{key}' {list(arrays[key].shape)}" for key in left)
+            advice = f"env={self.config.name} gives {shapes}, which is used only if named in env.cameras or env.state."
+            if not used:
+                raise UserError(f"{advice} Without it, the policy would see nothing.")
+            _warn_once(f"{advice} Set both to go without it.")
 
     def _instruction(self) -> str:
         if self.config.instruction is None and self._env.has_wrapper_attr("task_description"):
