@@ -33,5 +33,10 @@ action_tokens:
 flow:
   # With more steps, most of an action's noise comes from early ones, whose log-probs say little about it.
   sft: {adapter.denoising_steps: 2, adapter.noise: 0.45}
-  # It finds push later than tokens do.
-  grpo: {steps: 420, optim: {lr: 6e-4, decay_steps: 470}, trainer: {epochs: 8, minibatches: 3}}
+  grpo:
+    # It finds push later than tokens do.
+    steps: 420
+    trainer: {epochs: 8, minibatches: 3}
+    # Without the warm-up and the second start of door-open, it can forget that task while it learns the others.
+    optim: {lr: 6e-4, warmup_steps: 40, decay_steps: 470}
+    env.tasks: [push, reach, door-open, push, reach, push, drawer-open, reach, push, door-open, push, window-open]
