@@ -16,14 +16,14 @@ grpo:
   env:
     max_steps: 30
     tasks: [push, reach, door-open, push, reach, push, drawer-open, reach, push, reach, push, window-open]
-  steps: 270
+  steps: 360
   rollout.groups: 12
-  optim.decay_steps: 300
+  optim.decay_steps: 400
   log.samples: 1
 validate:
   env: *five
   # These settings were chosen on other starts.
-  validation: {skip: 1000, count: 250, show: 5}
+  validation: {skip: 2000, count: 250, show: 5}
 
 action_tokens:
   # Wide labels leave the policy room to explore.
